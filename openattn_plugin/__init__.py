@@ -1,0 +1,1 @@
+"""OpenAttention for transformers."""

@@ -1,0 +1,3 @@
+from sinksparse_plugin.commands.app import main
+
+main()

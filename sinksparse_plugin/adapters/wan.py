@@ -1,0 +1,38 @@
+"""Wan. `attn1` is the self-attention; the cross-attention stays stock."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from diffusers import WanTransformer3DModel
+from torch import Tensor, nn
+
+from sinksparse_plugin.adapters.base import Adapter, Call, rotate
+
+
+class WanAdapter(Adapter):
+    model_class = WanTransformer3DModel
+
+    def layers(self, model: Any) -> list[Any]:
+        return [block.attn1 for block in model.blocks]
+
+    def read_call(self, model: Any, arguments: dict[str, Any]) -> Call | str:
+        size = arguments["hidden_states"].shape[2:]
+        frames, rows, columns = (n // patch for n, patch in zip(size, model.config.patch_size, strict=True))
+        # With a timestep for each token, the conditioning tokens have none of the noise.
+        return Call((frames, rows, columns), arguments["timestep"].max().item() / 1000)
+
+    def project(self, attn: Any, hidden_states: Tensor, rotary: Any) -> tuple[Tensor, Tensor, Tensor]:
+        if attn.fused_projections:
+            q, k, v = attn.to_qkv(hidden_states).chunk(3, dim=-1)
+        else:
+            q, k, v = attn.to_q(hidden_states), attn.to_k(hidden_states), attn.to_v(hidden_states)
+        q, k, v = (x.unflatten(2, (attn.heads, -1)) for x in (attn.norm_q(q), attn.norm_k(k), v))
+        cos, sin = (x[..., ::2].to(torch.promote_types(q.dtype, torch.float32)) for x in rotary)
+        turns = torch.complex(cos, sin)
+        return rotate(q, turns), rotate(k, turns), v
+
+    def stable_parameters(self, model: Any) -> Iterator[tuple[nn.Module, str]]:
+        for block in model.blocks:
+            yield block, "scale_shift_table"
+            yield block.attn1.norm_q, "weight"

@@ -1,0 +1,61 @@
+"""`sinksparse bench`."""
+
+import json
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from sinksparse_plugin.settings import Settings
+from sinksparse_plugin.timing.operator import OperatorTiming, time_operator
+from sinksparse_plugin.timing.shapes import SHAPES
+from sinksparse_plugin.timing.transformer import TransformerTiming, time_transformer
+from sparseattn_core.cli import print_records, progress_bars, say
+from sparseattn_core.devices import choose_device, choose_dtype, describe
+from sparseattn_core.errors import InputError
+from sparseattn_core.schema import require_share
+
+
+def run_bench(
+    names: list[str] | None, part: str, density: float, method: dict[str, Any], device_name: str | None, as_json: bool
+) -> None:
+    require_share("density", density)
+    settings, device = Settings.from_preset(**method), choose_device(device_name)
+    names = names or (["wan-1.3b", "z-image", "wan-14b"] if device.type == "cuda" else ["small-wan"])
+    if unknown := [name for name in names if name not in SHAPES]:
+        raise InputError(f"There is no shape {unknown[0]!r}. Choose from: {', '.join(SHAPES)}.")
+    torch.manual_seed(0)
+    arguments = settings, density, device, choose_dtype("bfloat16", device)
+    operators, transformers = [], []
+    with progress_bars() as bars:
+        if part != "transformer":
+            operators = [time_operator(SHAPES[n], *arguments) for n in bars.track(names, description="Operator")]
+        if part != "operator":
+            transformers = [time_transformer(SHAPES[n], *arguments) for n in bars.track(names, description="Model")]
+    if as_json:
+        timings = {"operator": list(map(asdict, operators)), "transformer": list(map(asdict, transformers))}
+        say(json.dumps({"device": describe(device), "settings": settings.model_dump(), **timings}, indent=2))
+        return
+    say(f"{describe(device)}; {settings}")
+    print_records("The operator", map(_operator_row, operators))
+    print_records("One transformer call, with random weights", map(_transformer_row, transformers))
+
+
+def _common_cells(timing: OperatorTiming | TransformerTiming) -> dict[str, str]:
+    return {
+        "shape": timing.shape,
+        "back end": timing.backend,
+        "density": f"{timing.density:.3f}",
+        "error": f"{timing.relative_error:.0e}",
+        **{f"{name} ms": f"{time:.2f}" for name, time in timing.milliseconds.items()},
+        "speed-up": f"{timing.speed_up:.2f}×",
+    }
+
+
+def _operator_row(timing: OperatorTiming) -> dict[str, str]:
+    return {**_common_cells(timing), "TFLOP/s": f"{timing.teraflops:.3g}"}
+
+
+def _transformer_row(timing: TransformerTiming) -> dict[str, str]:
+    peaks = {f"{name} GB": f"{size:.2f}" for name, size in timing.peak_gigabytes.items()}
+    return {**_common_cells(timing), "calibration": f"{timing.calibration_cost:.2f}×", **peaks}

@@ -1,0 +1,36 @@
+"""`sinksparse demo`."""
+
+from pathlib import Path
+
+import numpy as np
+
+from sinksparse_plugin.commands.generate import find_masks
+from sinksparse_plugin.commands.media import VIDEO_SUFFIXES, psnr, require_suffix, save_frames
+from sinksparse_plugin.commands.pipeline import Generator
+from sinksparse_plugin.commands.recipe import Recipe
+from sinksparse_plugin.inference import apply
+from sparseattn_core.cli import progress_bars, say
+from sparseattn_core.devices import choose_device, describe, timed
+from sparseattn_core.outputs import prepare_output
+
+
+def run_demo(out: Path, prompt: str, seed: int, device_name: str | None, force: bool) -> None:
+    require_suffix(out, VIDEO_SUFFIXES)
+    prepare_output(out, force)
+    recipe, device = Recipe.load("small-wan", "sinksparse"), choose_device(device_name)
+    generator, masks = Generator(recipe, device), find_masks(None, recipe)
+    say(f"small-wan on {describe(device)}: {prompt}")
+    with progress_bars() as bars:
+
+        def generate(label: str) -> tuple[np.ndarray, float]:
+            if device.type == "cuda":  # Compiling the kernels is a cost of the first run only.
+                generator.run(prompt, seed, bars, "Warming up", num_inference_steps=2, output_type="np")
+            return timed(lambda: generator.frames(prompt, seed, bars, label), device)
+
+        dense, dense_seconds = generate("Dense")
+        with apply(generator.pipe, masks) as run:
+            sparse, sparse_seconds = generate("Sparse")
+    save_frames(np.concatenate([dense, sparse], axis=2), out, recipe.fps)
+    say(run.report())
+    say(f"Dense {dense_seconds:.1f} s, sparse {sparse_seconds:.1f} s. PSNR against dense: {psnr(sparse, dense):.1f} dB.")
+    say(f"Wrote {out}, with dense on the left and sparse on the right.")

@@ -1,0 +1,50 @@
+"""`sinksparse generate`."""
+
+from pathlib import Path
+
+from sinksparse_plugin.commands.media import IMAGE_SUFFIXES, VIDEO_SUFFIXES, require_suffix, save_frames
+from sinksparse_plugin.commands.pipeline import Generator
+from sinksparse_plugin.commands.recipe import Recipe
+from sinksparse_plugin.inference import apply
+from sinksparse_plugin.masks import Masks
+from sinksparse_plugin.small_models import SMALL_MODELS
+from sparseattn_core.backends import Backend
+from sparseattn_core.bundled import bundled_folder
+from sparseattn_core.cli import progress_bars, say
+from sparseattn_core.devices import choose_device, timed
+from sparseattn_core.errors import InputError
+from sparseattn_core.outputs import prepare_output
+
+
+def find_masks(source: str | None, recipe: Recipe) -> Masks:
+    if source is not None:
+        return Masks.load(source)
+    if recipe.model in SMALL_MODELS:
+        return Masks.load(bundled_folder("calibration_masks") / f"{recipe.model}.safetensors")
+    raise InputError("Give --masks with a file from `sinksparse calibrate`, or --dense.")
+
+
+def run_generation(
+    recipe: Recipe,
+    masks: Masks | None,
+    prompt: str,
+    seed: int,
+    out: Path,
+    allow_other_weights: bool,
+    device_name: str | None,
+    backend: Backend,
+    force: bool,
+) -> None:
+    require_suffix(out, VIDEO_SUFFIXES + IMAGE_SUFFIXES)
+    prepare_output(out, force)
+    device = choose_device(device_name)
+    generator = Generator(recipe, device)
+    has_frames = generator.makes_video and recipe.generation.num_frames != 1
+    require_suffix(out, VIDEO_SUFFIXES if has_frames else IMAGE_SUFFIXES)
+    run = masks and apply(generator.pipe, masks, backend=backend, allow_other_weights=allow_other_weights)
+    with progress_bars() as bars:
+        frames, seconds = timed(lambda: generator.frames(prompt, seed, bars, "Generating"), device)
+    save_frames(frames, out, recipe.fps)
+    if run:
+        say(run.report())
+    say(f"Wrote {out} in {seconds:.1f} s.")

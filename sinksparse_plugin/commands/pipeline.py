@@ -1,0 +1,74 @@
+"""Loading a recipe's pipeline, and generating with it."""
+
+import inspect
+from typing import Any
+
+import diffusers
+import numpy as np
+import torch
+import transformers
+from rich.progress import Progress
+
+from sinksparse_plugin.adapters import adapted_transformers
+from sinksparse_plugin.commands.recipe import Recipe
+from sinksparse_plugin.small_models import SMALL_MODELS
+from sparseattn_core.devices import choose_dtype
+from sparseattn_core.errors import InputError
+
+
+class Generator:
+    """A pipeline, set up and called as its recipe says."""
+
+    def __init__(self, recipe: Recipe, device: torch.device) -> None:
+        self.recipe = recipe
+        self.pipe = _load_pipeline(recipe, device)
+        self._parameters = inspect.signature(self.pipe.__call__).parameters
+        self.makes_video = "num_frames" in self._parameters
+        if unknown := sorted(recipe.generation.keywords().keys() - self._parameters.keys()):
+            raise InputError(f"{type(self.pipe).__name__} takes no {unknown[0]}. Leave it out.")
+
+    def frames(self, prompt: str, seed: int, bars: Progress, label: str) -> np.ndarray:
+        """(frames, height, width, 3), from 0 to 1. An image is one frame."""
+        output = self.run(prompt, seed, bars, label, output_type="np")[0]
+        return output[0] if self.makes_video else output
+
+    def run(self, prompt: str, seed: int, bars: Progress, label: str, **overrides: Any) -> Any:
+        keywords = {**self.recipe.generation.keywords(), **overrides}
+        steps = keywords.get("num_inference_steps", self._parameters["num_inference_steps"].default)
+        bar = bars.add_task(label, total=steps)
+
+        def advance(pipe: Any, step: int, timestep: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+            bars.advance(bar)
+            return tensors
+
+        try:
+            # A CPU generator, so that a seed means the same noise on every device.
+            noise = torch.Generator().manual_seed(seed)
+            return self.pipe(prompt=prompt, generator=noise, callback_on_step_end=advance, return_dict=False, **keywords)
+        except InputError:
+            raise
+        except ValueError as error:  # The pipeline's own checks of the size and the prompt.
+            raise InputError(str(error)) from error
+        finally:
+            bars.remove_task(bar)
+
+
+def _load_pipeline(recipe: Recipe, device: torch.device) -> Any:
+    if recipe.model in SMALL_MODELS:  # It loads at once, so progress bars would only be noise.
+        diffusers.utils.logging.disable_progress_bar()
+        transformers.utils.logging.disable_progress_bar()
+    dtypes = {"default": choose_dtype(recipe.dtype, device), "vae": choose_dtype(recipe.vae_dtype, device)}
+    try:
+        pipe: Any = diffusers.DiffusionPipeline.from_pretrained(SMALL_MODELS.get(recipe.model, recipe.model), dtype=dtypes)
+    except (OSError, ValueError) as error:
+        raise InputError(f"Can't load {recipe.model} as a diffusers pipeline: {error}") from None
+    adapted_transformers(pipe)
+    if unknown := sorted(recipe.scheduler.keys() - pipe.scheduler.config.keys()):
+        raise InputError(f"{type(pipe.scheduler).__name__} has no setting {unknown[0]!r}. Mend the recipe.")
+    pipe.scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config, **recipe.scheduler)
+    pipe.set_progress_bar_config(disable=True)
+    if recipe.offload == "model" and device.type != "cpu":
+        pipe.enable_model_cpu_offload(device=device)
+    else:
+        pipe.to(device)
+    return pipe

@@ -1,0 +1,60 @@
+"""A diffusion model's recipe, and the command-line options that override it."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveInt
+
+from sparseattn_core.recipes import BaseRecipe, DtypeName
+from sparseattn_core.schema import Schema, Share
+
+
+class Generation(Schema):
+    """Keywords of the pipeline's call. Those left out keep the pipeline's defaults."""
+
+    height: PositiveInt | None = None
+    width: PositiveInt | None = None
+    num_frames: PositiveInt | None = None
+    num_inference_steps: PositiveInt | None = None
+    guidance_scale: NonNegativeFloat | None = None
+    negative_prompt: str | None = None
+
+    def keywords(self) -> dict[str, Any]:
+        return self.model_dump(exclude_none=True)
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if value is not None}
+
+
+class Recipe(BaseRecipe):
+    prompts: str = "scenes"
+    seeds: PositiveInt = 1
+    dtype: DtypeName = "bfloat16"
+    vae_dtype: DtypeName = "float32"
+    offload: Literal["none", "model"] = "none"
+    scheduler: dict[str, Any] = Field(default_factory=dict)
+    generation: Generation = Generation()
+    fps: PositiveInt = 16
+    method: dict[str, Any] = Field(default_factory=dict)
+    density: Share | None = None
+    tau: Share | None = None
+
+    def _with(self, **changes: Any) -> Self:
+        return self.parse({**self.model_dump(), **changes}, "Options")
+
+    def with_generation(
+        self, height: int | None, width: int | None, frames: int | None, steps: int | None, guidance: float | None
+    ) -> Self:
+        given = _given(height=height, width=width, num_frames=frames, num_inference_steps=steps, guidance_scale=guidance)
+        return self._with(generation={**self.generation.keywords(), **given})
+
+    def with_size_of(self, generation: dict[str, Any]) -> Self:
+        height, width, frames = map(generation.get, ("height", "width", "num_frames"))
+        return self.with_generation(height, width, frames, None, None)
+
+    def with_method(self, preset: str | None, block_size: int | None, group_size: int | None) -> Self:
+        return self._with(method={**self.method, **_given(preset=preset, block_size=block_size, group_size=group_size)})
+
+    def with_calibration(self, prompts: str | None, seeds: int | None, density: float | None, tau: float | None) -> Self:
+        sparsity = {} if density is None and tau is None else {"density": density, "tau": tau}
+        return self._with(**_given(prompts=prompts, seeds=seeds), **sparsity)

@@ -1,0 +1,40 @@
+"""Lists of kept key blocks, made from the mask's bits at each call.
+
+A whole model's lists would be five times the size of its bits, and one layer's take microseconds to make.
+A program lists one row.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+@triton.jit
+def is_kept(row_bits, block, where):
+    return (tl.load(row_bits + block // 8, where, other=0).to(tl.int32) >> (block % 8)) & 1
+
+
+@triton.jit(do_not_specialize=["blocks", "whole_blocks"])
+def _list_kernel(bits, lists, counts, blocks, whole_blocks, WIDTH: tl.constexpr):
+    row, head = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    block = tl.arange(0, WIDTH)
+    is_whole = block < whole_blocks
+    kept = is_kept(bits + (head * blocks + row) * tl.cdiv(blocks, 8), block, is_whole & (row < blocks))
+    kept = tl.where(row < blocks, kept, is_whole.to(tl.int32))
+    list_row = head * (blocks + 1) + row
+    tl.store(lists + list_row * blocks + tl.cumsum(kept, 0) - 1, block, kept != 0)
+    tl.store(counts + list_row, tl.sum(kept, 0))
+
+
+def list_blocks(bits: Tensor, whole_blocks: int) -> tuple[Tensor, Tensor]:
+    """For contiguous `bits` (masks, heads, blocks, bytes), each row's kept blocks and their count.
+
+    A short last block is not listed. Each head gets one more row, which lists every block, for exact queries.
+    """
+    masks, heads, blocks, _ = bits.shape
+    lists = bits.new_empty(masks * heads, blocks + 1, blocks, dtype=torch.int32)
+    counts = bits.new_empty(masks * heads, blocks + 1, dtype=torch.int32)
+    width = max(triton.next_power_of_2(blocks), 32)
+    _list_kernel[blocks + 1, masks * heads](bits, lists, counts, blocks, whole_blocks, WIDTH=width, num_warps=1)
+    return lists, counts

@@ -1,0 +1,121 @@
+"""Calibrated block masks and their file. docs/formats.md describes the format."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import torch
+from pydantic import Field, PositiveInt
+from torch import Tensor
+
+from sinksparse_plugin.ops.blocks import count_blocks
+from sinksparse_plugin.settings import Settings
+from sparseattn_core.artifacts import Header, load_artifact, save_artifact
+from sparseattn_core.errors import ArtifactError
+from sparseattn_core.fingerprint import Fingerprint
+from sparseattn_core.schema import Schema, Share
+
+_BITS_SET = torch.tensor([byte.bit_count() for byte in range(256)])
+
+
+class Phase(Schema):
+    """A stretch of the generation with masks of its own."""
+
+    lowest_noise: float = 0.0
+    highest_noise: float = 1.0
+    calls: PositiveInt  # The transformer calls that calibration saw in it: its weight in the mean density.
+
+
+class MaskSet(Schema):
+    """The masks of one transformer at one grid."""
+
+    transformer: str
+    grid: tuple[PositiveInt, PositiveInt, PositiveInt]
+    phases: Annotated[list[Phase], Field(min_length=1)]
+
+    def phase_at(self, noise_level: float) -> int | None:
+        level = min(max(noise_level, 0.0), 1.0)
+        return next((n for n, p in enumerate(self.phases) if p.lowest_noise <= level <= p.highest_noise), None)
+
+
+class Provenance(Schema):
+    """What the masks were calibrated on, and what was asked of them."""
+
+    model: str = ""
+    prompts: list[str] = Field(default_factory=list)
+    seeds: list[int] = Field(default_factory=list)
+    generation: dict[str, Any] = Field(default_factory=dict)
+    density: Share | None = None
+    tau: Share | None = None
+
+
+class MasksHeader(Header):
+    kind = "masks"
+    format_version = 1
+
+    settings: Settings
+    provenance: Provenance
+    fingerprints: dict[str, Fingerprint]
+    sets: Annotated[list[MaskSet], Field(min_length=1)]
+
+
+class Masks:
+    """Block masks, with all that inference needs to know about them.
+
+    `bits[n]` belongs to `header.sets[n]`, and is uint8 (phases, layers, heads, blocks, ceil(blocks / 8)).
+    """
+
+    def __init__(self, header: MasksHeader, bits: list[Tensor], source: str = "The set of masks") -> None:
+        self.header = header
+        self.bits = bits
+        self.source = source
+        for mask_set, set_bits in zip(header.sets, bits, strict=True):
+            if problem := self._problem(mask_set, set_bits):
+                raise ArtifactError(f"{source} is damaged: {problem}. Copy it again, or calibrate again.")
+        self.layer_densities = [[[_density(layer) for layer in phase] for phase in set_bits] for set_bits in bits]
+
+    def _problem(self, mask_set: MaskSet, bits: Tensor) -> str | None:
+        if mask_set.transformer not in self.header.fingerprints:
+            return f"it has no fingerprint of {mask_set.transformer}"
+        architecture = self.header.fingerprints[mask_set.transformer].architecture
+        blocks = count_blocks(math.prod(mask_set.grid), self.settings.block_size)
+        shape = [len(mask_set.phases), *map(architecture.get, ("layers", "heads")), blocks, count_blocks(blocks, 8)]
+        if bits.dtype != torch.uint8 or list(bits.shape) != shape or bits.numel() == 0:
+            return f"a mask is {bits.dtype} {list(bits.shape)}, not torch.uint8 {shape}"
+        if blocks % 8 and (bits[..., -1] >> blocks % 8).any():
+            return "a mask keeps a block that is out of range"
+        if not bits.any(-1).all():
+            return "a mask has a row with nothing kept"
+        return None
+
+    @property
+    def settings(self) -> Settings:
+        return self.header.settings
+
+    @property
+    def density(self) -> float:
+        """The share of the grid's block pairs that are exact, over every self-attention call of a generation."""
+        weighted = [
+            (phase.calls, sum(layers) / len(layers))
+            for mask_set, phases in zip(self.header.sets, self.layer_densities, strict=True)
+            for phase, layers in zip(mask_set.phases, phases, strict=True)
+        ]
+        return sum(calls * density for calls, density in weighted) / sum(calls for calls, _ in weighted)
+
+    def save(self, path: str | Path, overwrite: bool = False) -> None:
+        save_artifact(path, self.header, {f"bits.{n}": bits for n, bits in enumerate(self.bits)}, overwrite)
+
+    @classmethod
+    def load(cls, source: str | Path) -> Self:
+        """Read a local file, or `hf://owner/repo/file` from the Hugging Face Hub."""
+        header, tensors = load_artifact(source, MasksHeader)
+        return cls(header, [tensors.get(f"bits.{n}", torch.empty(0)) for n in range(len(header.sets))], str(source))
+
+    def __repr__(self) -> str:
+        grids = sorted({mask_set.grid for mask_set in self.header.sets})
+        return f"Masks(preset={self.settings.preset!r}, density={self.density:.3f}, grids={grids})"
+
+
+def _density(bits: Tensor) -> float:
+    heads, blocks, _ = bits.shape
+    return int((bits.flatten().bincount(minlength=256) * _BITS_SET).sum()) / (heads * blocks**2)

@@ -1,0 +1,55 @@
+"""Exact block mass: how much of each query block's attention goes to each key block."""
+
+import itertools
+import math
+
+import torch
+from torch import Tensor
+
+from sinksparse_plugin.ops.blocks import block_obstacle, check_inputs, chunk_elements, real_tokens, split_blocks
+from sparseattn_core.backends import Backend, choose_backend
+
+
+@torch.no_grad()
+def block_mass(
+    q: Tensor,
+    k: Tensor,
+    block_size: int = 64,
+    *,
+    exact_tokens: int = 0,
+    key_mask: Tensor | None = None,
+    backend: Backend = "auto",
+) -> Tensor:
+    """m[r, c]: the mean, over the queries of block r, of their softmax weights summed over the keys of block c.
+
+    Takes (batch, heads, tokens, head size) and gives (batch, heads, blocks, blocks), in float32 or wider. Rows sum
+    to 1, less what goes to the last `exact_tokens` tokens, which are in the softmax but in no block. Tokens that are
+    False in `key_mask` (batch, tokens) count neither as keys nor as queries.
+    """
+    check_inputs({"q": q, "k": k}, block_size, exact_tokens, key_mask)
+    masked = q.shape[2] - exact_tokens
+    is_real = real_tokens(k, key_mask).to(q.device)
+    with torch.autocast(q.device.type, enabled=False):
+        if choose_backend(backend, q, k, obstacle=block_obstacle(block_size))[0] == "triton":
+            from sinksparse_plugin.kernels.mass import block_sums_triton
+
+            sums = block_sums_triton(q, k, is_real, block_size, masked)
+        else:
+            sums = _block_sums(q, k, is_real, block_size, masked)
+    queries = split_blocks(is_real[:, :masked], block_size, -1).sum(-1)
+    return sums.div_(queries.clamp(min=1)[:, None, :, None])
+
+
+def _block_sums(q: Tensor, k: Tensor, is_real: Tensor, block_size: int, masked: int) -> Tensor:
+    batch, heads, tokens, head_size = q.shape
+    wide = torch.promote_types(q.dtype, torch.float32)
+    step = block_size * max(chunk_elements(q.device) // (block_size * tokens), 1)
+    rows = []
+    for b, h in itertools.product(range(batch), range(heads)):
+        keys, bias = k[b, h].to(wide), is_real[b].to(wide).log()
+        for start in range(0, masked, step):
+            queries = slice(start, min(start + step, masked))
+            logits = torch.addmm(bias, q[b, h, queries].to(wide), keys.T, alpha=1 / math.sqrt(head_size))
+            by_key_block = split_blocks(logits.softmax(-1)[:, :masked], block_size, -1).sum(-1)
+            rows.append(split_blocks(by_key_block.where(is_real[b, queries, None], 0), block_size, -2).sum(-2))
+    return torch.cat(rows).unflatten(0, (batch, heads, -1))

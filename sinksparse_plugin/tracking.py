@@ -1,0 +1,44 @@
+"""Hooks that tell the processors which transformer call they are in."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from sinksparse_plugin.adapters.base import Adapter, Call
+
+_OUTSIDE = "the layer was called from outside the transformer's forward"
+
+
+class CallTracker:
+    """`call` is the call under way, or the reason why attention must run dense."""
+
+    def __init__(self, adapter: Adapter) -> None:
+        self.adapter = adapter
+        self.call: Call | str = _OUTSIDE
+        self._handles: list[RemovableHandle] = []
+
+    def attach(self, model: Any) -> None:
+        if not self._handles:
+            self._handles = [
+                model.register_forward_pre_hook(self._enter, with_kwargs=True),
+                model.register_forward_hook(self._leave, always_call=True),
+            ]
+
+    def detach(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+        self.call = _OUTSIDE
+
+    @torch.compiler.disable
+    def _enter(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        bound = inspect.signature(type(model).forward).bind(model, *args, **kwargs)
+        bound.apply_defaults()
+        self.call = self.adapter.read_call(model, bound.arguments)
+
+    @torch.compiler.disable
+    def _leave(self, model: Any, args: tuple[Any, ...], output: Any) -> None:
+        # Gradient checkpointing runs the blocks again in the backward pass, and they must do the same then.
+        if not (torch.is_grad_enabled() and model.gradient_checkpointing):
+            self.call = _OUTSIDE

@@ -1,0 +1,1 @@
+"""What both plugins need: errors, artifact files, prompt sets, recipes and command plumbing."""

@@ -1,0 +1,84 @@
+"""Artifacts: one safetensors file, with a kind, a format version and a JSON header in its metadata."""
+
+import json
+import re
+import tempfile
+from pathlib import Path
+from typing import ClassVar, TypeVar
+
+import huggingface_hub
+import safetensors
+import safetensors.torch
+from torch import Tensor
+
+from sparseattn_core.errors import ArtifactError, InputError
+from sparseattn_core.outputs import prepare_output, whole_file
+from sparseattn_core.schema import Schema
+
+_HUB_FILE = re.compile(r"hf://(?P<repo_id>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<filename>.+)")
+
+
+class Header(Schema):
+    kind: ClassVar[str]
+    format_version: ClassVar[int]
+
+
+HeaderT = TypeVar("HeaderT", bound=Header)
+
+
+def save_artifact(path: str | Path, header: Header, tensors: dict[str, Tensor], overwrite: bool) -> None:
+    """Write the file whole. If that fails, the work is kept in a temporary folder, which the error names."""
+    path = Path(path).expanduser()
+    metadata = {"kind": header.kind, "format_version": str(header.format_version), "header": header.model_dump_json()}
+    tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
+    try:
+        prepare_output(path, overwrite)
+        with whole_file(path) as draft:
+            safetensors.torch.save_file(tensors, draft, metadata)
+    except (InputError, OSError, safetensors.SafetensorError) as error:
+        cause = str(error) if isinstance(error, InputError) else f"Can't write {path}: {error}."
+        try:
+            kept = Path(tempfile.mkdtemp(prefix="sparseattn-")) / f"{header.kind}.safetensors"
+            safetensors.torch.save_file(tensors, kept, metadata)
+        except (OSError, safetensors.SafetensorError):
+            raise ArtifactError(f"{cause} The temporary folder had no room for a copy either.") from None
+        raise ArtifactError(f"{cause} The result is kept in {kept}") from None
+
+
+def load_artifact(source: str | Path, header_type: type[HeaderT]) -> tuple[HeaderT, dict[str, Tensor]]:
+    """Read a local file, or `hf://owner/repo[@revision]/file`. The caller checks the tensors against the header."""
+    path = _local_file(source)
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("kind") != header_type.kind:
+                found = metadata.get("kind", "something else, perhaps model weights")
+                raise ArtifactError(f"{source} is not a file of {header_type.kind}: it holds {found}.")
+            if (version := metadata.get("format_version")) != str(header_type.format_version):
+                raise ArtifactError(
+                    f"{source} has format version {version}, and this release reads version "
+                    f"{header_type.format_version}. Upgrade sinksparse-openattn."
+                )
+            header = header_type.parse(json.loads(metadata.get("header", "")), f"{source} is damaged", ArtifactError)
+            # Copies, so that the result doesn't change or vanish with the mapped file.
+            return header, {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except OSError as error:
+        raise ArtifactError(f"Can't read {source}: {error}.") from None
+    except (safetensors.SafetensorError, json.JSONDecodeError) as error:
+        with path.open("rb") as raw:
+            if raw.read(64).startswith(b"version https://git-lfs"):
+                raise ArtifactError(f"{source} is a Git LFS pointer. Run `git lfs pull` to fetch the file.") from None
+        raise ArtifactError(f"{source} is truncated or damaged ({error}). Copy it again, or remake it.") from None
+
+
+def _local_file(source: str | Path) -> Path:
+    if hub_file := _HUB_FILE.fullmatch(str(source)):
+        try:
+            repo_id, revision, filename = hub_file.groups()
+            return Path(huggingface_hub.hf_hub_download(repo_id, filename, revision=revision))
+        except (OSError, ValueError) as error:
+            raise ArtifactError(f"Can't fetch {source}: {' '.join(str(error).split())}") from None
+    path = Path(source).expanduser()
+    if not path.is_file():
+        raise ArtifactError(f"There is no file {source}. Give a path, or hf://owner/repo/file for one on the Hub.")
+    return path

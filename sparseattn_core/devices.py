@@ -1,0 +1,68 @@
+"""Choosing a device and a dtype, and timing work on it."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from sparseattn_core.errors import InputError
+
+KeyT = TypeVar("KeyT")
+ResultT = TypeVar("ResultT")
+
+
+def choose_device(name: str | None) -> torch.device:
+    if name is None:
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"The device {name!r} can't be used: {str(error).splitlines()[0]}") from None
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    """A recipe's dtype, except on a CPU, where most 16-bit arithmetic is far slower than float32."""
+    return torch.float32 if device.type == "cpu" else getattr(torch, name)
+
+
+def describe(device: torch.device) -> str:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
+    return f"{name}, torch {torch.__version__}"
+
+
+def timed(work: Callable[[], ResultT], device: torch.device) -> tuple[ResultT, float]:
+    """The result, and the seconds from the first launch until the device is idle."""
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize(device)
+    start = time.perf_counter()
+    result = work()
+    synchronize(device)
+    return result, time.perf_counter() - start
+
+
+def median_seconds(
+    contenders: dict[KeyT, Callable[[], object]], device: torch.device, rounds: int, calls: int = 1
+) -> dict[KeyT, float]:
+    """Median seconds for one call of each. They take turns, so that drifting clocks favour none of them."""
+
+    def repeat(work: Callable[[], object]) -> float:
+        def batch() -> None:
+            for _ in range(calls):
+                work()
+
+        return timed(batch, device)[1] / calls
+
+    for work in contenders.values():
+        work()
+    samples = [[repeat(work) for work in contenders.values()] for _ in range(rounds)]
+    return dict(zip(contenders, map(statistics.median, zip(*samples, strict=True)), strict=True))
+
+
+def require_close(found: torch.Tensor, expected: torch.Tensor, what: str) -> float:
+    """The relative error. One beyond 16-bit rounding stops a benchmark, since a wrong result has no speed."""
+    error = ((found.float() - expected.float()).norm() / expected.float().norm()).item()
+    if not error < 0.03:
+        raise RuntimeError(f"{what} is off by {error:.1e} of its reference, so it was not timed.")
+    return error

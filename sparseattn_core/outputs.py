@@ -1,0 +1,36 @@
+"""Output files that are written whole or not at all."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from sparseattn_core.errors import InputError
+
+
+def prepare_output(path: Path, overwrite: bool) -> None:
+    """Make the folder and prove that the file can be written, so that long work isn't done in vain."""
+    try:
+        if path.is_dir():
+            raise InputError(f"{path} is a folder. Name a file.")
+        if path.exists() and not overwrite:
+            raise InputError(f"{path} exists. Choose another name, or pass --force (overwrite=True in Python).")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise InputError(f"Can't write {path}: {error.strerror}. Choose another folder.") from None
+
+
+@contextmanager
+def whole_file(path: Path) -> Iterator[Path]:
+    """A draft path that takes the place of `path` once the block has finished without an error."""
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".writing-") as folder:
+        draft = Path(folder) / path.name
+        draft.touch()
+        usual_mode = draft.stat().st_mode
+        yield draft
+        draft.chmod(usual_mode)  # safetensors makes files that only their owner can read.
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        draft.replace(path)

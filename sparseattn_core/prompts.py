@@ -1,0 +1,79 @@
+"""Prompt sets: text lines, JSON Lines, a JSON list, or a table."""
+
+import csv
+import io
+import json
+from pathlib import Path
+from typing import Any
+
+from sparseattn_core.bundled import bundled_folder, find_file
+from sparseattn_core.errors import InputError
+from sparseattn_core.text import MAX_TEXT_BYTES, read_text
+
+_FIELDS = ("prompt", "prompt_en", "prompts", "caption", "text")  # In order of preference.
+_NO_FIELD = f"Name it one of: {', '.join(_FIELDS)}."
+
+
+def load_prompts(name_or_path: str | Path) -> list[str]:
+    """The prompts of a file, whose suffix gives its format, or of a bundled set."""
+    path = find_file(name_or_path, bundled_folder("configs") / "prompts", ".txt")
+    text = read_text(path)
+    match path.suffix.lower():
+        case ".json":
+            records = _parse_json(text, path, 1) if text.strip() else []
+            if not isinstance(records, list):
+                raise InputError(f"{path} must hold a JSON list of prompts.")
+            prompts = [_prompt_of(record, f"{path}, item {n}") for n, record in enumerate(records, 1)]
+        case ".jsonl" | ".ndjson":
+            lines = [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
+            prompts = [_prompt_of(_parse_json(line, path, n), f"{path}, line {n}") for n, line in lines]
+        case ".csv" | ".tsv":
+            prompts = _table_column(text, path)
+        case _:
+            prompts = text.split("\n")
+    prompts = [prompt.strip() for prompt in prompts if prompt.strip()]
+    if not prompts:
+        raise InputError(f"{path} holds no prompts. Add at least one.")
+    return prompts
+
+
+def _parse_json(text: str, path: Path, first_line: int) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {first_line + error.lineno - 1}, is not JSON: {error.msg}.") from None
+
+
+def _prompt_position(names: list[str]) -> int | None:
+    folded = [name.strip().lower() for name in names]
+    return next((folded.index(field) for field in _FIELDS if field in folded), None)
+
+
+def _prompt_of(record: Any, where: str) -> str:
+    if isinstance(record, dict):
+        position = _prompt_position(list(record))
+        if position is None:
+            raise InputError(f"{where} has no prompt field. {_NO_FIELD}")
+        record = list(record.values())[position]
+    if not isinstance(record, str):
+        raise InputError(f"{where}: a prompt must be a string, not {type(record).__name__}.")
+    return record
+
+
+def _table_column(text: str, path: Path) -> list[str]:
+    """The cells under the prompt heading. The header row also settles the delimiter, which prompts may contain."""
+    csv.field_size_limit(MAX_TEXT_BYTES)
+    lines = io.StringIO(text)
+    for header_line, line in enumerate(lines, 1):
+        for delimiter in ",;\t|":
+            header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            if (position := _prompt_position(header)) is None:
+                continue
+            rows, cells = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), []
+            for row in rows:
+                if any(cell.strip() for cell in row[len(header) :]):
+                    where = f"{path}, line {header_line + rows.line_num}"
+                    raise InputError(f"{where} has more cells than the header. Quote a prompt that has {delimiter!r}.")
+                cells += row[position : position + 1]
+            return cells
+    raise InputError(f"{path} has no prompt column. {_NO_FIELD}")

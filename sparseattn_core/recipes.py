@@ -1,0 +1,39 @@
+"""YAML recipes: a model's id, how to run it, and the method's settings."""
+
+from pathlib import Path
+from typing import Literal, Self
+
+import yaml
+
+from sparseattn_core.bundled import bundled_folder, find_file
+from sparseattn_core.errors import InputError
+from sparseattn_core.schema import Schema
+from sparseattn_core.text import read_text
+
+DtypeName = Literal["bfloat16", "float16", "float32"]
+
+
+class BaseRecipe(Schema):
+    model: str
+    prompts: str
+
+    @classmethod
+    def load(cls, name_or_path: str | Path, plugin: str) -> Self:
+        path = find_file(name_or_path, bundled_folder("configs") / plugin, ".yaml")
+        try:
+            recipe = cls.parse(yaml.safe_load(read_text(path)), str(path))
+        except yaml.YAMLError as error:
+            raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+        beside = {key: path.parent / getattr(recipe, key) for key in ("model", "prompts")}
+        return recipe.model_copy(update={key: str(file) for key, file in beside.items() if file.exists()})
+
+    @classmethod
+    def choose(cls, model: str | None, config: str | None, plugin: str) -> Self:
+        """The recipe for a command's `--model` and `--config`. A model with a bundled recipe gets that recipe."""
+        if config is not None:
+            recipe = cls.load(config, plugin)
+            return recipe if model is None else recipe.model_copy(update={"model": model})
+        if model is None:
+            raise InputError("Name the model with --model, or a recipe with --config.")
+        bundled = (cls.load(file, plugin) for file in sorted((bundled_folder("configs") / plugin).glob("*.yaml")))
+        return next((recipe for recipe in bundled if recipe.model == model), cls.parse({"model": model}, "--model"))

@@ -1,0 +1,34 @@
+"""Validation of settings, recipes and file headers, with one-line errors."""
+
+from typing import Annotated, Any, Self
+
+import pydantic
+
+from sparseattn_core.errors import InputError
+
+Share = Annotated[float, pydantic.Field(gt=0, le=1)]
+
+
+class Schema(pydantic.BaseModel):
+    """An immutable record that refuses unknown keys."""
+
+    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @classmethod
+    def parse(cls, values: Any, source: str, error: type[InputError] = InputError) -> Self:
+        """Validate `values`. An error names `source` and the first key at fault."""
+        try:
+            return cls.model_validate(values)
+        except pydantic.ValidationError as invalid:
+            # A misspelt key also makes the right one missing; the misspelling is the cause.
+            first = min(invalid.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+            key, message = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
+            if first["type"] == "extra_forbidden":
+                known = f"; the keys are {', '.join(cls.model_fields)}" if len(first["loc"]) == 1 else ""
+                raise error(f"{source}: unknown key {key!r}{known}.") from None
+            raise error(f"{source}: {key + ': ' if key else ''}{message}.") from None
+
+
+def require_share(name: str, value: float) -> None:
+    if not 0 < value <= 1:
+        raise InputError(f"{name} must be above 0 and at most 1, not {value}.")

@@ -1,0 +1,99 @@
+"""The Triton kernels: compiled where there is a GPU, and in the interpreter elsewhere."""
+
+import math
+
+import pytest
+import torch
+
+from sinksparse_plugin import block_mass, hybrid_attention
+from tests.sinksparse.reference import mass_by_token, random_mask, single_softmax
+from tests.support import DEVICE, KERNEL_DTYPES, assert_as_good_as, error, needs_gpu
+
+pytest.importorskip("triton")
+
+
+def inputs(tokens, head_size, dtype, batch=2, heads=2):
+    """Laid out as the models have them, with an offset, so that a wrong stride or a lost key shows."""
+    return list((torch.randn(3, batch, tokens, heads, head_size, device=DEVICE) + 0.3).to(dtype).transpose(2, 3))
+
+
+def padding(kind, tokens):
+    if kind == "scattered":
+        return (torch.rand(2, tokens, device=DEVICE) < 0.7) & (torch.arange(tokens, device=DEVICE) // 16 != 1)
+    return kind and torch.arange(tokens, device=DEVICE) < torch.tensor([[tokens], [tokens - 13]], device=DEVICE)
+
+
+def check(q, k, v, *arguments, **options):
+    found = hybrid_attention(q, k, v, *arguments, **options, backend="triton")
+    exact = single_softmax(q.double(), k.double(), v.double(), *arguments, **options)
+    assert_as_good_as(found, single_softmax(q, k, v, *arguments, **options), exact)
+
+
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES)
+@pytest.mark.parametrize("compensation", ["paper", "disjoint", "none"])
+@pytest.mark.parametrize(
+    ("tokens", "exact_tokens", "padded", "head_size", "block_size", "group_size"),
+    [
+        (256, 0, None, 64, 64, 16),
+        (333, 0, None, 128, 128, 16),
+        (63, 0, None, 64, 64, 16),
+        (300, 45, "tail", 128, 64, 4),
+        (401, 145, None, 64, 128, 32),
+        (211, 0, "scattered", 64, 64, 1),
+    ],
+)
+def test_attention_matches_one_softmax(
+    dtype, compensation, tokens, exact_tokens, padded, head_size, block_size, group_size
+):
+    mask = random_mask(2, 2, blocks=math.ceil((tokens - exact_tokens) / block_size), device=DEVICE)
+    options = {"exact_tokens": exact_tokens, "key_mask": padding(padded, tokens)}
+    check(*inputs(tokens, head_size, dtype), mask, block_size, group_size, compensation, **options)
+
+
+@pytest.mark.parametrize("leading", [(), (2,), (2, 1)])
+def test_a_mask_is_broadcast(leading):
+    check(*inputs(150, 64, torch.float16), random_mask(*leading, blocks=3, device=DEVICE), 64, 16, "disjoint")
+
+
+def test_a_long_row_takes_several_tiles_of_groups():
+    check(*inputs(1100, 64, torch.float16, 1, 1), random_mask(blocks=18, density=0.2, device=DEVICE), 64, 8, "disjoint")
+
+
+def test_views_that_a_descriptor_cannot_address():
+    q, k, v = torch.randn(3, 1, 2, 130, 65, device=DEVICE).half()[..., 1:]
+    check(q, k[:, :1].expand_as(k), v, random_mask(blocks=3, device=DEVICE), 64, 16, "disjoint")
+
+
+def test_a_full_mask_with_groups_of_one_is_dense_attention():
+    q, k, v = inputs(150, 64, torch.float16)
+    found = hybrid_attention(q, k, v, torch.ones(3, 3, dtype=torch.bool), 64, 1, "paper", backend="triton")
+    exact, eager = ((q.to(t) @ k.to(t).mT / 8).softmax(-1) @ v.to(t) for t in (torch.float64, torch.float16))
+    assert_as_good_as(found, eager, exact)
+
+
+def test_float16_stays_finite_with_activations_in_the_thousands():
+    q, k, v = (3000 * x for x in inputs(200, 64, torch.float16))
+    assert hybrid_attention(q, k, v, random_mask(blocks=4), backend="triton").isfinite().all()
+
+
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES)
+@pytest.mark.parametrize(
+    ("tokens", "exact_tokens", "padded", "head_size", "block_size"),
+    [(256, 0, None, 64, 64), (333, 0, None, 128, 128), (211, 45, "tail", 64, 64), (111, 0, "scattered", 128, 64)],
+)
+def test_mass_matches_a_loop_over_tokens(dtype, tokens, exact_tokens, padded, head_size, block_size):
+    q, k, _ = inputs(tokens, head_size, dtype)
+    options = {"exact_tokens": exact_tokens, "key_mask": padding(padded, tokens)}
+    found = block_mass(q, k, block_size, **options, backend="triton")
+    torch.testing.assert_close(found.cpu(), mass_by_token(q, k, block_size, **options).float())
+
+
+@needs_gpu
+def test_the_kernel_is_the_default_on_cuda_and_gradients_take_the_other_path():
+    q, k, v = inputs(4500, 128, torch.bfloat16)
+    mask = random_mask(2, blocks=71, device=DEVICE)
+    found = hybrid_attention(q, k, v, mask)
+    assert torch.equal(found, hybrid_attention(q, k, v, mask, backend="triton"))
+    differentiable = hybrid_attention(q.requires_grad_(), k, v, mask)
+    assert error(found, differentiable) < 1e-2
+    assert torch.autograd.grad(differentiable.sum(), q)[0].isfinite().all()

@@ -1,0 +1,20 @@
+"""Where the kernels run, and how their error is judged."""
+
+import pytest
+import torch
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
+# Triton's interpreter has no bfloat16 arithmetic.
+KERNEL_DTYPES = [torch.float16, pytest.param(torch.bfloat16, marks=needs_gpu)]
+
+
+def error(found, expected):
+    return ((found.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
+def assert_as_good_as(found, eager, exact):
+    """A kernel may be off from float64 by twice what eager arithmetic in the same precision is."""
+    assert error(found, exact) <= 2 * error(eager, exact)
+    assert (found.double() - exact).abs().max() <= 4 * (eager.double() - exact).abs().max()

@@ -1,0 +1,1 @@
+"""Scripts that train the embedded small models. They are not part of the installed package."""
