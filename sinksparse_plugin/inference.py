@@ -123,6 +123,8 @@ class Run:
         self.remove()
 
 
-def apply(target: Any, masks: Masks | str | Path, *, backend: Backend = "auto", allow_other_weights: bool = False) -> Run:
+def apply(
+    target: Any, masks: Masks | str | Path, *, backend: Backend = "auto", allow_other_weights: bool = False
+) -> Run:
     """Switch sparse attention on. The arguments are those of `load_processors`."""
     return Run(target, load_processors(target, masks, backend=backend, allow_other_weights=allow_other_weights))

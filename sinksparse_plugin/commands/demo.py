@@ -32,5 +32,7 @@ def run_demo(out: Path, prompt: str, seed: int, device_name: str | None, force: 
             sparse, sparse_seconds = generate("Sparse")
     save_frames(np.concatenate([dense, sparse], axis=2), out, recipe.fps)
     say(run.report())
-    say(f"Dense {dense_seconds:.1f} s, sparse {sparse_seconds:.1f} s. PSNR against dense: {psnr(sparse, dense):.1f} dB.")
+    say(
+        f"Dense {dense_seconds:.1f} s, sparse {sparse_seconds:.1f} s. PSNR against dense: {psnr(sparse, dense):.1f} dB."
+    )
     say(f"Wrote {out}, with dense on the left and sparse on the right.")

@@ -44,7 +44,9 @@ class Generator:
         try:
             # A CPU generator, so that a seed means the same noise on every device.
             noise = torch.Generator().manual_seed(seed)
-            return self.pipe(prompt=prompt, generator=noise, callback_on_step_end=advance, return_dict=False, **keywords)
+            return self.pipe(
+                prompt=prompt, generator=noise, callback_on_step_end=advance, return_dict=False, **keywords
+            )
         except InputError:
             raise
         except ValueError as error:  # The pipeline's own checks of the size and the prompt.
@@ -59,7 +61,9 @@ def _load_pipeline(recipe: Recipe, device: torch.device) -> Any:
         transformers.utils.logging.disable_progress_bar()
     dtypes = {"default": choose_dtype(recipe.dtype, device), "vae": choose_dtype(recipe.vae_dtype, device)}
     try:
-        pipe: Any = diffusers.DiffusionPipeline.from_pretrained(SMALL_MODELS.get(recipe.model, recipe.model), dtype=dtypes)
+        pipe: Any = diffusers.DiffusionPipeline.from_pretrained(
+            SMALL_MODELS.get(recipe.model, recipe.model), dtype=dtypes
+        )
     except (OSError, ValueError) as error:
         raise InputError(f"Can't load {recipe.model} as a diffusers pipeline: {error}") from None
     adapted_transformers(pipe)

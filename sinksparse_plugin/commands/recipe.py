@@ -45,7 +45,9 @@ class Recipe(BaseRecipe):
     def with_generation(
         self, height: int | None, width: int | None, frames: int | None, steps: int | None, guidance: float | None
     ) -> Self:
-        given = _given(height=height, width=width, num_frames=frames, num_inference_steps=steps, guidance_scale=guidance)
+        given = _given(
+            height=height, width=width, num_frames=frames, num_inference_steps=steps, guidance_scale=guidance
+        )
         return self._with(generation={**self.generation.keywords(), **given})
 
     def with_size_of(self, generation: dict[str, Any]) -> Self:
@@ -55,6 +57,8 @@ class Recipe(BaseRecipe):
     def with_method(self, preset: str | None, block_size: int | None, group_size: int | None) -> Self:
         return self._with(method={**self.method, **_given(preset=preset, block_size=block_size, group_size=group_size)})
 
-    def with_calibration(self, prompts: str | None, seeds: int | None, density: float | None, tau: float | None) -> Self:
+    def with_calibration(
+        self, prompts: str | None, seeds: int | None, density: float | None, tau: float | None
+    ) -> Self:
         sparsity = {} if density is None and tau is None else {"density": density, "tau": tau}
         return self._with(**_given(prompts=prompts, seeds=seeds), **sparsity)

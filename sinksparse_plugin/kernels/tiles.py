@@ -14,12 +14,15 @@ class Tile(NamedTuple):
     stages: int
 
 
+def _is_hopper(device: torch.device) -> bool:
+    """The interpreter counts as one, so that it runs the tiles that are benchmarked."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] == 9
+
+
 def attention_tile(device: torch.device, block_size: int) -> Tile:
     """On Hopper, the largest tile of which two fit on a multiprocessor: one's softmax hides behind the other's
     matrix products. Elsewhere, one that fits the 99 KB of shared memory that every card since Ampere has."""
-    if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] != 9:
-        return Tile(64, 64, 4, 2)
-    return Tile(block_size, 64, 4, 2)
+    return Tile(block_size if _is_hopper(device) else 64, 64, 4, 2)
 
 
 def aligned(x: Tensor) -> Tensor:

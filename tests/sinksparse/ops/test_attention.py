@@ -19,7 +19,8 @@ def inputs(tokens, batch=2, heads=3, head_size=8):
 
 @pytest.mark.parametrize("compensation", COMPENSATIONS)
 @pytest.mark.parametrize(
-    ("tokens", "exact_tokens", "padded"), [(64, 0, False), (111, 0, False), (63, 0, True), (111, 21, True), (1, 0, False)]
+    ("tokens", "exact_tokens", "padded"),
+    [(64, 0, False), (111, 0, False), (63, 0, True), (111, 21, True), (1, 0, False)],
 )
 def test_outputs_and_gradients_are_those_of_one_softmax(compensation, tokens, exact_tokens, padded):
     q, k, v = inputs(tokens)

@@ -1,0 +1,50 @@
+"""Compiling the kernels for a GPU that isn't there. The interpreter accepts much that the compiler doesn't."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+# Shared memory for one program, from the CUDA programming guide's table of compute capabilities.
+SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
+
+
+@contextmanager
+def compiling_for(capability):
+    """Turns every launch into a compilation, and yields the list of compiled kernels."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+            get_current_device=lambda: capability,
+            get_current_stream=lambda device: 0,
+        )
+    )
+    kernels, run = [], triton.JITFunction.run
+
+    def compile_only(self, *args, warmup, **kwargs):
+        kernels.append(run(self, *args, warmup=True, **kwargs))
+
+    with mock.patch.object(triton.JITFunction, "run", compile_only):
+        yield kernels
+
+
+def shared_bytes_by_kernel(module, capability):
+    """Compiles what `module.launch_all(capability)` launches, in a process that doesn't interpret."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.ahead_of_time", module, str(capability)]
+    return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
+
+
+if __name__ == "__main__":
+    import importlib
+
+    with compiling_for(int(sys.argv[2])) as compiled:
+        importlib.import_module(sys.argv[1]).launch_all(int(sys.argv[2]))
+    largest_last = sorted(compiled, key=lambda kernel: kernel.metadata.shared)
+    print(json.dumps({kernel.name: kernel.metadata.shared for kernel in largest_last}))
