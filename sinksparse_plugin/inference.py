@@ -11,7 +11,7 @@ from sinksparse_plugin.adapters import adapted_transformers
 from sinksparse_plugin.adapters.base import Grid, format_grid
 from sinksparse_plugin.masks import Masks
 from sinksparse_plugin.ops.attention import attend
-from sinksparse_plugin.ops.blocks import count_blocks
+from sinksparse_plugin.ops.blocks import block_obstacle, count_blocks
 from sinksparse_plugin.processors import Handler, LayerInput, Swap, make_processors
 from sinksparse_plugin.report import Report, Tally
 from sparseattn_core.backends import Backend, choose_backend, require_backend
@@ -39,7 +39,7 @@ class _SparseHandler(Handler):
             return None
         q, k, v = inputs.project()
         settings, exact = self._masks.settings, inputs.exact_tokens
-        backend, reason = choose_backend(self._backend, q, k, v, obstacle=settings.kernel_obstacle())
+        backend, reason = choose_backend(self._backend, q, k, v, obstacle=block_obstacle(settings.block_size))
         bits = self._bits(mask_set, layer, q.device)[phase, None]
         # Only a caption is ever padded. Saying so spares the kernel's main loop the masking.
         key_mask = None if inputs.key_mask is None else inputs.key_mask[:, q.shape[2] - exact :]

@@ -8,8 +8,8 @@ from sparseattn_core.errors import InputError
 Preset = Literal["default", "paper"]
 
 _PRESETS: dict[str, dict[str, Any]] = {
-    "paper": {"block_size": 128, "group_size": 16, "compensation": "paper"},
-    "default": {"block_size": 128, "group_size": 16, "compensation": "disjoint"},
+    "paper": {"block_size": 128, "compensation": "paper"},
+    "default": {"block_size": 128, "compensation": "disjoint"},
 }
 
 
@@ -22,4 +22,7 @@ class Settings(Pattern):
     def from_preset(cls, preset: str = "default", **overrides: Any) -> Self:
         if preset not in _PRESETS:
             raise InputError(f"preset must be one of {', '.join(_PRESETS)}, not {preset!r}.")
-        return cls.parse({"preset": preset, **_PRESETS[preset], **overrides}, "Settings")
+        values = {"preset": preset, **_PRESETS[preset], **overrides}
+        # Four groups to a block: with blocks of 128, the pooled branch is 3% of dense attention's work.
+        quarter = max(values["block_size"] // 4, 1) if isinstance(values["block_size"], int) else 1
+        return cls.parse({"group_size": quarter, **values}, "Settings")

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import torch
@@ -43,7 +43,7 @@ def timed(work: Callable[[], ResultT], device: torch.device) -> tuple[ResultT, f
 
 
 def median_seconds(
-    contenders: dict[KeyT, Callable[[], object]], device: torch.device, rounds: int, calls: int = 1
+    contenders: Mapping[KeyT, Callable[[], object]], device: torch.device, rounds: int, calls: int = 1
 ) -> dict[KeyT, float]:
     """Median seconds for one call of each. They take turns, so that drifting clocks favour none of them."""
 

@@ -1,4 +1,7 @@
-"""Where the kernels run, and how their error is judged."""
+"""Where the kernels run, how their error is judged, and how a command is called."""
+
+import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -18,3 +21,10 @@ def assert_as_good_as(found, eager, exact):
     """A kernel may be off from float64 by twice what eager arithmetic in the same precision is."""
     assert error(found, exact) <= 2 * error(eager, exact)
     assert (found.double() - exact).abs().max() <= 4 * (eager.double() - exact).abs().max()
+
+
+def run_command(main, *arguments):
+    """Runs a command's `main` in this process, and gives its exit code."""
+    with mock.patch.object(sys, "argv", ["command", *map(str, arguments)]), pytest.raises(SystemExit) as end:
+        main()
+    return end.value.code

@@ -61,10 +61,10 @@ class ClipMaker:
         image = image[:, :, top : top + height, left : left + width]
         return F.interpolate(image, (round(HEIGHT / _WINDOW), round(WIDTH / _WINDOW)), mode="bilinear", antialias=True)
 
-    def draw(self, frames: int = FRAMES) -> tuple[Tensor, str]:
-        """The first `frames` frames of a random clip, and its caption."""
+    def draw(self) -> tuple[Tensor, str]:
+        """A random clip and its caption."""
         subject, move = self.random.choice(list(PHOTOGRAPHS)), self.random.choice(list(CAMERA_MOVES))
-        time = torch.linspace(-0.5, 0.5, FRAMES, device=self.device)[:frames, None, None]
+        time = torch.linspace(-0.5, 0.5, FRAMES, device=self.device)[:, None, None]
         y = torch.linspace(-1, 1, HEIGHT, device=self.device)[:, None]
         x = torch.linspace(-1, 1, WIDTH, device=self.device)
 
@@ -72,7 +72,7 @@ class ClipMaker:
         x0, y0, scale0 = (self.random.uniform(-0.06, 0.06) for _ in range(3))
         scale = _WINDOW + scale0 / 2 + zoom * time
         grid = torch.stack(torch.broadcast_tensors(x0 + dx * time + scale * x, y0 + dy * time + scale * y), dim=-1)
-        photograph = self.photographs[subject].expand(frames, -1, -1, -1)
+        photograph = self.photographs[subject].expand(FRAMES, -1, -1, -1)
         clip = F.grid_sample(photograph, grid, padding_mode="reflection", align_corners=False)
         caption = f"{subject}, the camera {move}"
 

@@ -1,8 +1,11 @@
 """A training loop with a time budget."""
 
+import itertools
+import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -29,33 +32,59 @@ class _Muon:
         self.momentum = {shape: torch.stack(group).detach().flatten(2) * 0 for shape, group in self.by_shape.items()}
 
     @torch.no_grad()
-    def step(self, rate: float) -> None:
+    def step(self, rate: Tensor) -> None:
         for shape, group in self.by_shape.items():
             gradient = torch.stack([torch.zeros_like(w) if w.grad is None else w.grad for w in group]).flatten(2)
             momentum = self.momentum[shape].lerp_(gradient, 0.05)
             # This scale gives the update the size of an Adam update, so that one rate serves both.
             update = _orthogonalise(gradient.lerp(momentum, 0.95)) * 0.2 * max(gradient.shape[1:]) ** 0.5
-            torch._foreach_add_(group, list(update.reshape(-1, *shape)), alpha=-rate)
+            torch._foreach_sub_(group, list((rate * update).reshape(-1, *shape)))
 
 
-def train(model: nn.Module, loss_of_batch: Callable[[], Tensor], seconds: float, peak_rate: float) -> None:
-    """Train for `seconds`: a short warm-up, then a linear decay to zero."""
+def _captured(step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    """`step` as a CUDA graph. These models are so small that launching their kernels takes longer than running them."""
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        side.wait_stream(torch.cuda.default_stream())
+        for _ in range(2):
+            step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):
+        loss = step()
+
+    def replay() -> Tensor:
+        graph.replay()
+        return loss
+
+    return replay
+
+
+def train(model: nn.Module, batch_losses: list[Callable[[], Tensor]], seconds: float, peak_rate: float) -> None:
+    """Train for `seconds` on each loss in turn: a short warm-up, then a linear decay to zero.
+
+    A loss draws its own batch, on the device and always in the same shape.
+    """
     parameters = list(model.parameters())
+    rate = torch.zeros((), device=parameters[0].device)
     matrices = [p for p in parameters if p.ndim > 1 and min(p.flatten(1).shape) >= 8]
-    muon = _Muon(matrices)
-    adam = torch.optim.Adam([p for p in parameters if not any(p is m for m in matrices)], betas=(0.9, 0.99))
-    start, step, losses, next_log = time.monotonic(), 0, [], 0.05
-    while (progress := (time.monotonic() - start) / seconds) < 1:
-        step += 1
-        rate = peak_rate * min(step / 50, 1, (1 - progress) / 0.7)
-        loss = loss_of_batch()
+    others = [p for p in parameters if not any(p is m for m in matrices)]
+    muon, adam = _Muon(matrices), torch.optim.Adam(others, rate, (0.9, 0.99), fused=True, capturable=rate.is_cuda)
+
+    def step(batch_loss: Callable[[], Tensor]) -> Tensor:
+        model.zero_grad()
+        loss = batch_loss()
         loss.backward()
         nn.utils.clip_grad_norm_(parameters, 1.0)
-        adam.param_groups[0]["lr"] = rate
         adam.step()
         muon.step(rate)
-        model.zero_grad()
-        losses.append(loss.detach())
+        return loss.detach()
+
+    steps = [partial(step, batch_loss) for batch_loss in batch_losses]
+    start, losses, next_log = None, [], 0.1
+    for count, run in enumerate(itertools.cycle([*map(_captured, steps)] if rate.is_cuda else steps), 1):
+        start = start or time.monotonic()
+        if (progress := (time.monotonic() - start) / seconds) >= 1:
+            return
+        rate.fill_(peak_rate * min(count / 50, 1, (1 - progress) / 0.7))
+        losses.append(run().item())
         if progress > next_log:
-            print(f"{progress:4.0%}  step {step}  loss {torch.stack(losses).mean():.4f}", flush=True)
-            losses, next_log = [], next_log + 0.05
+            print(f"{progress:4.0%}  step {count}  loss {statistics.mean(losses):.4f}", flush=True)
+            losses, next_log = [], next_log + 0.1

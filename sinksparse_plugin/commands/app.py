@@ -16,7 +16,7 @@ Steps = Annotated[int | None, Option(help="Denoising steps. Default: the recipe'
 Guidance = Annotated[float | None, Option(help="The guidance scale. Default: the recipe's.")]
 Preset = Annotated[Literal["default", "paper"] | None, Option(help="The method's settings as a whole.")]
 BlockSize = Annotated[int | None, Option(help="Tokens in a block. The kernels take 64 and 128.")]
-GroupSize = Annotated[int | None, Option(help="Tokens in a pooled group.")]
+GroupSize = Annotated[int | None, Option(help="Tokens in a pooled group. Default: a quarter of a block.")]
 Seed = Annotated[int, Option(min=0, max=2**63 - 1)]
 
 

@@ -1,7 +1,7 @@
 """Mean-pooled keys and values.
 
-Bound by reading K and V once. A program pools 128 tokens of one head. The output is filled up to whole key tiles
-with groups of weight zero, so that the attention kernel needs no bounds there.
+Bound by reading K and V once. A program sums 16 groups of one head, member by member, so that no sum crosses threads.
+The output is filled up to whole key tiles with groups of weight zero, so that the attention kernel needs no bounds.
 """
 
 import torch
@@ -9,9 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sinksparse_plugin.kernels.tiles import row_descriptor
-
-_TOKENS = 128
+_GROUPS = 16
 
 
 @triton.jit
@@ -24,25 +22,26 @@ def real_keys(key_mask, batch, positions, end, mask_start, tokens, HAS_MASK: tl.
     return is_real
 
 
-@triton.jit
-def _group_means(rows, is_real, counts, GROUP: tl.constexpr, TOKENS: tl.constexpr, HEAD: tl.constexpr):
-    rows = tl.where(is_real[:, None], rows.reshape(TOKENS, HEAD).to(tl.float32), 0.0)
-    return tl.sum(rows.reshape(TOKENS // GROUP, GROUP, HEAD), 1) / tl.maximum(counts, 1.0)[:, None]
-
-
 @triton.jit(do_not_specialize=["tokens", "masked", "mask_start"])
 def _pool_kernel(
-    k, v, key_mask, pooled_k, pooled_v, log2_counts, groups, tokens, masked, mask_start,
-    GROUP: tl.constexpr, TOKENS: tl.constexpr, HEAD: tl.constexpr, HAS_MASK: tl.constexpr,
+    k, v, key_mask, pooled_k, pooled_v, log2_counts, k_strides, v_strides, groups, tokens, masked, mask_start,
+    GROUP: tl.constexpr, GROUPS: tl.constexpr, HEAD: tl.constexpr, HAS_MASK: tl.constexpr,
 ):  # fmt: skip
-    start, head, batch = tl.program_id(0) * TOKENS, tl.program_id(1), tl.program_id(2)
-    is_real = real_keys(key_mask, batch, start + tl.arange(0, TOKENS), masked, mask_start, tokens, HAS_MASK)
-    counts = tl.sum(is_real.to(tl.float32).reshape(TOKENS // GROUP, GROUP), 1)
-    group = start // GROUP + tl.arange(0, TOKENS // GROUP)
-    rows = (batch * tl.num_programs(1) + head).to(tl.int64) * groups + group
-    offsets = rows[:, None] * HEAD + tl.arange(0, HEAD)
-    tl.store(pooled_k + offsets, _group_means(k.load([batch, head, start, 0]), is_real, counts, GROUP, TOKENS, HEAD))
-    tl.store(pooled_v + offsets, _group_means(v.load([batch, head, start, 0]), is_real, counts, GROUP, TOKENS, HEAD))
+    group = tl.program_id(0) * GROUPS + tl.arange(0, GROUPS)[:, None]
+    head, batch = tl.program_id(1).to(tl.int64), tl.program_id(2).to(tl.int64)
+    k += batch * k_strides[0] + head * k_strides[1] + tl.arange(0, HEAD)[None, :]
+    v += batch * v_strides[0] + head * v_strides[1] + tl.arange(0, HEAD)[None, :]
+    key_sums, value_sums = tl.zeros([GROUPS, HEAD], tl.float32), tl.zeros([GROUPS, HEAD], tl.float32)
+    counts = tl.zeros([GROUPS, 1], tl.float32)
+    for member in tl.range(GROUP, loop_unroll_factor=4):
+        positions = group.to(tl.int64) * GROUP + member
+        is_real = real_keys(key_mask, batch, positions, masked, mask_start, tokens, HAS_MASK)
+        key_sums += tl.load(k + positions * k_strides[2], is_real, other=0.0)
+        value_sums += tl.load(v + positions * v_strides[2], is_real, other=0.0)
+        counts += is_real.to(tl.float32)
+    offsets = ((batch * tl.num_programs(1) + head) * groups + group) * HEAD + tl.arange(0, HEAD)[None, :]
+    tl.store(pooled_k + offsets, key_sums / tl.maximum(counts, 1.0))
+    tl.store(pooled_v + offsets, value_sums / tl.maximum(counts, 1.0))
     if head == 0:
         log2 = tl.where(counts > 0, tl.log2(tl.maximum(counts, 1.0)), float("-inf"))
         tl.store(log2_counts + batch * groups + group, log2)
@@ -53,14 +52,13 @@ def pool(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Pool the first `masked` tokens: keys and values (batch, heads, groups, size), log2 counts (batch, groups)."""
     batch, heads, tokens, head_size = k.shape
-    span = max(key_tile * group_size, _TOKENS)
-    groups = triton.cdiv(masked, span) * span // group_size
+    groups = triton.cdiv(masked, key_tile * group_size) * key_tile
     pooled_k, pooled_v = k.new_empty(2, batch, heads, groups, head_size)
     log2_counts = k.new_empty(batch, groups, dtype=torch.float32)
     mask_start = tokens if key_mask is None else tokens - key_mask.shape[1]
-    _pool_kernel[groups * group_size // _TOKENS, heads, batch](
-        row_descriptor(k, _TOKENS), row_descriptor(v, _TOKENS), key_mask, pooled_k, pooled_v, log2_counts,
+    _pool_kernel[groups // _GROUPS, heads, batch](
+        k, v, key_mask, pooled_k, pooled_v, log2_counts, k.stride()[:3], v.stride()[:3],
         groups, tokens, masked, mask_start,
-        GROUP=group_size, TOKENS=_TOKENS, HEAD=head_size, HAS_MASK=mask_start < masked,
+        GROUP=group_size, GROUPS=_GROUPS, HEAD=head_size, HAS_MASK=mask_start < masked,
     )  # fmt: skip
     return pooled_k, pooled_v, log2_counts

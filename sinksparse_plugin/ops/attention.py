@@ -5,7 +5,7 @@ from torch import Tensor
 
 from sinksparse_plugin.ops.attention_torch import hybrid_attention_torch
 from sinksparse_plugin.ops.bits import pack_bits, unpack_bits
-from sinksparse_plugin.ops.blocks import check_inputs, count_blocks
+from sinksparse_plugin.ops.blocks import block_obstacle, check_inputs, count_blocks
 from sinksparse_plugin.ops.pattern import Compensation, Pattern
 from sparseattn_core.backends import Backend, choose_backend
 from sparseattn_core.errors import InputError
@@ -46,7 +46,7 @@ def hybrid_attention(
     if not mask.any(-1).all():
         raise InputError("mask has a row with nothing kept. Keep at least one key block for each query block.")
     bits = pack_bits(mask.to(q.device)).expand(leading[0], q.shape[1], -1, -1)
-    chosen, _ = choose_backend(backend, q, k, v, obstacle=pattern.kernel_obstacle())
+    chosen, _ = choose_backend(backend, q, k, v, obstacle=block_obstacle(block_size))
     return attend(q, k, v, bits, pattern, exact_tokens, key_mask if key_mask is None else key_mask.to(q.device), chosen)
 
 

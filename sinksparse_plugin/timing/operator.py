@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +14,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from sinksparse_plugin.ops.attention import attend
 from sinksparse_plugin.ops.bits import pack_bits
-from sinksparse_plugin.ops.blocks import count_blocks
+from sinksparse_plugin.ops.blocks import block_obstacle, count_blocks
 from sinksparse_plugin.ops.pattern import Pattern
 from sinksparse_plugin.timing.shapes import Shape
 from sparseattn_core.backends import choose_backend
@@ -43,7 +44,7 @@ def time_operator(
     kept_in_row = (density * blocks + torch.rand(1, shape.heads, blocks, 1, device=device)).floor().clamp(min=1)
     mask = ranks < kept_in_row
     bits = pack_bits(mask)
-    backend, _ = choose_backend("auto", q, obstacle=pattern.kernel_obstacle())
+    backend, _ = choose_backend("auto", q, obstacle=block_obstacle(pattern.block_size))
 
     def reference(of: Pattern) -> Tensor:
         wide_q, wide_k, wide_v = (x[:, [0, -1]].float() for x in (q, k, v))
@@ -86,5 +87,5 @@ def _flex(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, block_size: int, exact:
     block_mask = BlockMask.from_kv_blocks(
         torch.zeros_like(counts), torch.zeros_like(lists), counts, lists, block_size, seq_lengths=(q.shape[2],) * 2
     )
-    options = {"BLOCK_M": block_size, "BLOCK_N": block_size} if block_size < 128 else None
+    options: Any = {"BLOCK_M": block_size, "BLOCK_N": block_size} if block_size < 128 else None
     return partial(torch.compile(flex_attention, dynamic=False), q, k, v, block_mask=block_mask, kernel_options=options)

@@ -41,6 +41,8 @@ class Shape:
         for name, parameter in model.named_parameters():
             if not set(name.split(".")) & set(model._keep_in_fp32_modules or ()):
                 parameter.data = parameter.data.to(dtype)
+        if not self.caption_tokens:
+            model.rope.float()
         return model.eval(), arguments
 
 

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from sinksparse_plugin import block_mass, hybrid_attention
+from sinksparse_plugin.ops.bits import pack_bits
 from tests.sinksparse.reference import mass_by_token, random_mask, single_softmax
-from tests.support import DEVICE, KERNEL_DTYPES, assert_as_good_as, error, needs_gpu
+from tests.support import DEVICE, KERNEL_DTYPES, ON_GPU, assert_as_good_as, error, needs_gpu
 
 pytest.importorskip("triton")
 
@@ -74,6 +75,25 @@ def test_a_full_mask_with_groups_of_one_is_dense_attention():
 def test_float16_stays_finite_with_activations_in_the_thousands():
     q, k, v = (3000 * x for x in inputs(200, 64, torch.float16))
     assert hybrid_attention(q, k, v, random_mask(blocks=4), backend="triton").isfinite().all()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter reports the overflow.
+@pytest.mark.parametrize("shift", [0, 30, -30, 300, -300])
+def test_logits_far_from_those_of_a_querys_neighbours_are_repaired(shift):
+    from sinksparse_plugin.kernels.attention import hybrid_attention_triton
+
+    # In the interpreter float32 stands in for bfloat16, whose range it has.
+    q, k, v = inputs(300, 64, torch.bfloat16 if ON_GPU else torch.float32)
+    q[..., 0] = 8
+    k[:, :, :64, 0] += shift
+    mask = ~torch.eye(5, dtype=torch.bool, device=DEVICE).expand(1, 2, -1, -1)
+    found = hybrid_attention_triton(q, k, v, pack_bits(mask), 64, 16, "none", 20, None)
+    exact = single_softmax(q.double(), k.double(), v.double(), mask, 64, 16, "none", 20)
+    assert error(found, exact) < (4e-3 if ON_GPU else 1e-4)
+
+
+def test_paper_groups_may_straddle_blocks():
+    check(*inputs(200, 64, torch.float16), random_mask(blocks=4, device=DEVICE), 64, 7, "paper")
 
 
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)

@@ -1,0 +1,46 @@
+import json
+
+import pytest
+
+from sparseattn_core.prompts import load_prompts
+
+PROMPTS = ['a cat, "asleep"; at noon', "雨中的城市", "=1+1 <script>"]
+FILES = {
+    "set.txt": "\n\n".join(PROMPTS) + "\n",
+    "set.jsonl": "".join(json.dumps({"id": 1, "Prompt": p}, ensure_ascii=False) + "\n\n" for p in PROMPTS),
+    "set.json": json.dumps(PROMPTS),
+    "vbench.JSON": json.dumps([{"prompt_en": p, "dimension": ["color"]} for p in PROMPTS], indent=1),
+    "set.csv": 'id,PROMPT\n1,"a cat, ""asleep""; at noon"\n\n2,雨中的城市\n3,=1+1 <script>\n',
+    "excel.csv": 'id;Caption\n1;"a cat, ""asleep""; at noon"\n2;雨中的城市\n3;=1+1 <script>\n;\n',
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+def test_every_format_and_encoding_gives_the_same_prompts(tmp_path, name, encoding, newline):
+    (tmp_path / name).write_text(FILES[name], encoding=encoding, newline=newline)
+    assert load_prompts(tmp_path / name) == PROMPTS
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("set.txt", b" \n\n", "no prompts"),
+        ("set.txt", b"caf\xe9 noir", "Save it as UTF-8"),
+        ("set.jsonl", b'"one"\n{"prompt": }', "line 2"),
+        ("set.json", b'[{"title": "x"}]', "no prompt field"),
+        ("set.json", b"[1]", "must be a string"),
+        ("set.csv", b"id,title\n1,x", "no prompt column"),
+        ("set.csv", b"prompt\na cat, asleep", "Quote a prompt"),
+    ],
+)
+def test_a_bad_set_is_named(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        load_prompts(tmp_path / name)
+
+
+def test_a_bundled_set_is_found_by_name():
+    assert len(load_prompts("small-wan")) == 6
+    with pytest.raises(ValueError, match=r"one of: .*small-wan"):
+        load_prompts("small-van")

@@ -1,0 +1,76 @@
+import json
+
+import imageio.v3 as imageio
+import pytest
+import torch
+from diffusers import WanPipeline
+
+import sinksparse_plugin as sinksparse
+from sinksparse_plugin.commands.app import main
+from sinksparse_plugin.commands.recipe import Recipe
+from sparseattn_core.bundled import bundled_folder
+from tests.support import run_command
+
+SMALL = ["--model", "small-wan", "--steps", 2]
+
+
+@pytest.mark.parametrize(("frames", "name"), [(5, "clip.mp4"), (5, "clip.gif"), (1, "still.png")])
+def test_calibrate_and_then_generate_at_the_calibrated_size(tmp_path, capsys, frames, name):
+    prompts, masks, out = tmp_path / "prompts.txt", tmp_path / "new" / "masks.safetensors", tmp_path / name
+    prompts.write_text("a cat\na retina\n")
+    size = ["--height", 96, "--width", 128, "--frames", frames]
+    method = ["--preset", "paper", "--density", 0.5]
+    assert run_command(main, "calibrate", *SMALL, *size, *method, "--prompts", prompts, "--out", masks) == 0
+    header = sinksparse.Masks.load(masks).header
+    assert (header.provenance.prompts, header.settings.compensation) == (["a cat", "a retina"], "paper")
+    assert run_command(main, "generate", *SMALL, "--masks", masks, "--prompt", "a cat", "--out", out) == 0
+    assert "12 sparse and 0 dense calls, density 0.5" in capsys.readouterr().out
+    assert imageio.imread(out).size == frames * 96 * 128 * 3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["calibrate", "--out", "m"], "--model"),
+        (["calibrate", "--model", "nowhere", "--out", "m", "--tau", 1.5], "tau"),
+        (["calibrate", "--model", "nowhere", "--out", "m", "--prompts", "empty.txt"], "no prompts"),
+        (["calibrate", "--model", "nowhere", "--out", "empty.txt"], "--force"),
+        (["calibrate", "--config", "misspelt.yaml", "--out", "m"], "unknown key 'generation.hight'"),
+        (["calibrate", "--model", ".", "--out", "m"], "Can't load"),
+        (["generate", "--model", "nowhere", "--prompt", "x", "--out", "x.mp4"], "--masks"),
+        (["generate", *SMALL, "--prompt", "x", "--out", "x.avi", "--dense"], "must end in"),
+        (["generate", *SMALL, "--prompt", "x", "--out", "x.mp4", "--masks", "\x1b[2J[/bold]"], r"\x1b[2J[/bold]"),
+        (["bench", "--shape", "sdxl"], "no shape"),
+    ],
+)
+def test_bad_input_is_one_line(tmp_path, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "empty.txt").touch()
+    (tmp_path / "misspelt.yaml").write_text("model: nowhere\ngeneration: {hight: 480}")
+    assert run_command(main, *arguments) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_bench_gives_ratios_to_the_baseline_of_the_same_run(capsys):
+    assert run_command(main, "bench", "--shape", "small-wan", "--part", "operator", "--device", "cpu", "--json") == 0
+    (timing,) = json.loads(capsys.readouterr().out)["operator"]
+    assert timing["speed_up"] == pytest.approx(timing["milliseconds"]["flash"] / timing["milliseconds"]["ours"])
+    assert timing["density"] == pytest.approx(0.3, abs=0.01)
+
+
+@pytest.mark.parametrize("file", sorted((bundled_folder("configs") / "sinksparse").iterdir()), ids=lambda f: f.stem)
+def test_a_models_id_finds_its_recipe(file):
+    recipe = Recipe.load(file.stem, "sinksparse")
+    assert Recipe.choose(recipe.model, None, "sinksparse") == recipe
+
+
+def test_small_wan_is_a_stock_pipeline_within_15_mb_that_its_masks_fit():
+    folder = sinksparse.small_model_path("small-wan")
+    assert sum(file.stat().st_size for file in folder.rglob("*")) <= 15e6
+    pipe = WanPipeline.from_pretrained(folder)
+    size = {"height": 160, "width": 224, "num_frames": 33}
+    with sinksparse.apply(pipe, bundled_folder("calibration_masks") / "small-wan.safetensors") as run:
+        latents = pipe("a cat", **size, num_inference_steps=1, guidance_scale=1.0, output_type="latent").frames
+    assert latents.shape == torch.Size([1, 16, 9, 40, 56])
+    assert (run.report().sparse_calls, run.report().dense_calls) == (6, 0)
