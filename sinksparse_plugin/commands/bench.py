@@ -26,19 +26,22 @@ def run_bench(
         raise InputError(f"There is no shape {unknown[0]!r}. Choose from: {', '.join(SHAPES)}.")
     torch.manual_seed(0)
     arguments = settings, density, device, choose_dtype("bfloat16", device)
-    operators, transformers = [], []
-    with progress_bars() as bars:
-        if part != "transformer":
-            operators = [time_operator(SHAPES[n], *arguments) for n in bars.track(names, description="Operator")]
-        if part != "operator":
-            transformers = [time_transformer(SHAPES[n], *arguments) for n in bars.track(names, description="Model")]
+    results: dict[str, Any] = {"device": describe(device), "settings": settings.model_dump()}
+    parts: dict[str, tuple[str, Any, Any]] = {
+        "operator": ("The operator", time_operator, _operator_row),
+        "transformer": ("One transformer call, with random weights", time_transformer, _transformer_row),
+    }
+    if not as_json:
+        say(f"{describe(device)}; {settings}")
+    for key in parts if part == "all" else [part]:
+        title, measure, row = parts[key]
+        with progress_bars() as bars:
+            timings = [measure(SHAPES[name], *arguments) for name in bars.track(names, description=title)]
+        results[key] = list(map(asdict, timings))
+        if not as_json:
+            print_records(title, map(row, timings))
     if as_json:
-        timings = {"operator": list(map(asdict, operators)), "transformer": list(map(asdict, transformers))}
-        say(json.dumps({"device": describe(device), "settings": settings.model_dump(), **timings}, indent=2))
-        return
-    say(f"{describe(device)}; {settings}")
-    print_records("The operator", map(_operator_row, operators))
-    print_records("One transformer call, with random weights", map(_transformer_row, transformers))
+        say(json.dumps(results, indent=2))
 
 
 def _common_cells(timing: OperatorTiming | TransformerTiming) -> dict[str, str]:

@@ -8,6 +8,7 @@ from diffusers import (
     ZImagePipeline,
     ZImageTransformer2DModel,
 )
+from transformers import AutoTokenizer, Qwen3Config, Qwen3Model
 
 import sinksparse_plugin as sinksparse
 
@@ -60,7 +61,11 @@ class ZImage:
     @classmethod
     def pipeline(cls):
         vae = AutoencoderKL(block_out_channels=[8], norm_num_groups=4, shift_factor=0.0)
-        return ZImagePipeline(FlowMatchEulerDiscreteScheduler(), vae, None, None, cls.model())
+        tokenizer = AutoTokenizer.from_pretrained(sinksparse.small_model_path("small-wan") / "tokenizer")
+        tokenizer.chat_template = "{{ messages[0].content }}"
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "head_dim": 8, "vocab_size": len(tokenizer)}
+        text = Qwen3Model(Qwen3Config(**sizes, num_hidden_layers=2, num_attention_heads=1, num_key_value_heads=1))
+        return ZImagePipeline(FlowMatchEulerDiscreteScheduler(), vae, text, tokenizer, cls.model())
 
 
 def calibrated(family, model, density=0.4, preset="default", block_size=16, **settings):

@@ -1,0 +1,32 @@
+import runpy
+from pathlib import Path
+
+from PIL import Image
+
+import sinksparse_plugin as sinksparse
+from sinksparse_plugin.commands.app import main as sinksparse_command
+from tests.sinksparse.tiny import ZImage
+from tests.support import run_command
+
+
+def example(name):
+    return runpy.run_path(str(Path(__file__).parents[1] / "examples" / name))["main"]
+
+
+def test_wan(tmp_path, capsys):
+    files = {"masks": tmp_path / "masks.safetensors", "out": tmp_path / "wan.mp4"}
+    example("wan.py")(
+        model=str(sinksparse.small_model_path("small-wan")), **files, height=96, width=96, frames=5, steps=1
+    )
+    assert "12 sparse and 0 dense calls" in capsys.readouterr().out
+    assert files["out"].stat().st_size
+
+
+def test_z_image_with_masks_from_the_command(tmp_path, capsys):
+    model, masks, out = tmp_path / "model", tmp_path / "masks.safetensors", tmp_path / "z.png"
+    ZImage.pipeline().save_pretrained(model)
+    options = ["--config", "z-image-turbo", "--model", model, "--height", 48, "--width", 48, "--steps", 1]
+    assert run_command(sinksparse_command, "calibrate", *options, "--out", masks) == 0
+    example("z_image.py")(model=str(model), masks=masks, out=out, size=48, steps=2)
+    assert "6 sparse and 0 dense calls" in capsys.readouterr().out
+    assert Image.open(out).size == (48, 48)
