@@ -6,6 +6,7 @@ INSTALLED := .venv/.installed
 
 demo: $(INSTALLED)
 	$(BIN)/sinksparse demo --force
+	$(BIN)/openattn demo
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest -n 2

@@ -3,8 +3,10 @@
 import json
 import re
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import huggingface_hub
 import safetensors
@@ -47,6 +49,18 @@ def save_artifact(path: str | Path, header: Header, tensors: dict[str, Tensor], 
 
 def load_artifact(source: str | Path, header_type: type[HeaderT]) -> tuple[HeaderT, dict[str, Tensor]]:
     """Read a local file, or `hf://owner/repo[@revision]/file`. The caller checks the tensors against the header."""
+    with _opened(source, header_type) as (header, file):
+        # Copies, so that the result doesn't change or vanish with the mapped file.
+        return header, {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+
+
+def load_header(source: str | Path, header_type: type[HeaderT]) -> HeaderT:
+    with _opened(source, header_type) as (header, _):
+        return header
+
+
+@contextmanager
+def _opened(source: str | Path, header_type: type[HeaderT]) -> Iterator[tuple[HeaderT, Any]]:
     path = _local_file(source)
     try:
         with safetensors.safe_open(path, "pt") as file:
@@ -59,9 +73,8 @@ def load_artifact(source: str | Path, header_type: type[HeaderT]) -> tuple[Heade
                     f"{source} has format version {version}, and this release reads version "
                     f"{header_type.format_version}. Upgrade sinksparse-openattn."
                 )
-            header = header_type.parse(json.loads(metadata.get("header", "")), f"{source} is damaged", ArtifactError)
-            # Copies, so that the result doesn't change or vanish with the mapped file.
-            return header, {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            values = json.loads(metadata.get("header", ""))
+            yield header_type.parse(values, f"{source} is damaged", ArtifactError), file
     except OSError as error:
         raise ArtifactError(f"Can't read {source}: {error}.") from None
     except (safetensors.SafetensorError, json.JSONDecodeError) as error:

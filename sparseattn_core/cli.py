@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Iterable
-from typing import Annotated
+from typing import Annotated, TextIO
 
 import typer
 from rich.console import Console
@@ -41,8 +41,8 @@ def _printable(text: str) -> str:
     return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
 
 
-def say(text: object) -> None:
-    print(_printable(str(text)), flush=True)
+def say(text: object, file: TextIO | None = None) -> None:
+    print(_printable(str(text)), file=file, flush=True)
 
 
 def print_records(title: str, records: Iterable[dict[str, str]]) -> None:
@@ -54,6 +54,6 @@ def print_records(title: str, records: Iterable[dict[str, str]]) -> None:
         Console(markup=False, emoji=False, width=None if sys.stdout.isatty() else 200).print(table)
 
 
-def progress_bars() -> Progress:
+def progress_bars(transient: bool = False) -> Progress:
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    return Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
+    return Progress(*columns, console=Console(stderr=True), redirect_stdout=False, transient=transient)

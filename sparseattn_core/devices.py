@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -43,20 +44,23 @@ def timed(work: Callable[[], ResultT], device: torch.device) -> tuple[ResultT, f
 
 
 def median_seconds(
-    contenders: Mapping[KeyT, Callable[[], object]], device: torch.device, rounds: int, calls: int = 1
+    contenders: Mapping[KeyT, Callable[[], object]],
+    device: torch.device,
+    rounds: int,
+    calls: int = 1,
+    before_round: Callable[[], None] = lambda: None,
 ) -> dict[KeyT, float]:
-    """Median seconds for one call of each. They take turns, so that drifting clocks favour none of them."""
+    """Median seconds for one call of each, after a warm-up. They take turns, so that drifting clocks favour none."""
 
-    def repeat(work: Callable[[], object]) -> float:
-        def batch() -> None:
-            for _ in range(calls):
-                work()
+    def repeat(work: Callable[[], object]) -> None:
+        for _ in range(calls):
+            work()
 
-        return timed(batch, device)[1] / calls
+    def one_round() -> list[float]:
+        before_round()
+        return [timed(partial(repeat, work), device)[1] / calls for work in contenders.values()]
 
-    for work in contenders.values():
-        work()
-    samples = [[repeat(work) for work in contenders.values()] for _ in range(rounds)]
+    samples = [one_round() for _ in range(1 + rounds)][1:]
     return dict(zip(contenders, map(statistics.median, zip(*samples, strict=True)), strict=True))
 
 

@@ -1,7 +1,7 @@
 """YAML recipes: a model's id, how to run it, and the method's settings."""
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 import yaml
 
@@ -14,6 +14,8 @@ DtypeName = Literal["bfloat16", "float16", "float32"]
 
 
 class BaseRecipe(Schema):
+    path_keys: ClassVar[tuple[str, ...]] = ("model", "prompts")  # These may name a file beside the recipe.
+
     model: str
     prompts: str
 
@@ -24,7 +26,7 @@ class BaseRecipe(Schema):
             recipe = cls.parse(yaml.safe_load(read_text(path)), str(path))
         except yaml.YAMLError as error:
             raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-        beside = {key: path.parent / getattr(recipe, key) for key in ("model", "prompts")}
+        beside = {key: path.parent / getattr(recipe, key) for key in cls.path_keys if getattr(recipe, key)}
         return recipe.model_copy(update={key: str(file) for key, file in beside.items() if file.exists()})
 
     @classmethod

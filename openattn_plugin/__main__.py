@@ -1,0 +1,3 @@
+from openattn_plugin.commands.app import main
+
+main()

@@ -1,0 +1,108 @@
+"""The options of `openattn`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Option
+
+from sparseattn_core import cli
+
+app = cli.make_app("Training-free sparse decoding for Llama models.")
+
+Budget = Annotated[float | None, Option(help="The share of rows to read. Default: 0.05, where that is faster.")]
+Preset = Annotated[Literal["default", "paper"] | None, Option(help="The method's settings as a whole.")]
+GeometryFile = Annotated[str | None, Option(help="A file from `openattn calibrate`. Default: the recipe's, if any.")]
+
+
+@app.command()
+def calibrate(
+    out: Annotated[Path, Option(help="The geometry file to write.")],
+    model: cli.ModelOption = None,
+    config: cli.ConfigOption = None,
+    prompts: cli.PromptsOption = None,
+    device: cli.DeviceOption = None,
+    force: cli.ForceOption = False,
+) -> None:
+    """Read a prompt set, and write the model's static query geometry."""
+    from openattn_plugin.commands.calibrate import run_calibration
+    from openattn_plugin.commands.recipe import Recipe
+
+    run_calibration(Recipe.choose(model, config, "openattn").with_options(prompts=prompts), out, device, force)
+
+
+@app.command()
+def index(
+    document: Annotated[Path, Option(help="A text file.")],
+    out: Annotated[Path, Option(help="The index file to write.")],
+    model: cli.ModelOption = None,
+    config: cli.ConfigOption = None,
+    geometry: GeometryFile = None,
+    budget: Budget = None,
+    preset: Preset = None,
+    device: cli.DeviceOption = None,
+    backend: cli.BackendOption = "auto",
+    force: cli.ForceOption = False,
+) -> None:
+    """Read a document once, and write its keys, values and cluster index."""
+    from openattn_plugin.commands.index import run_indexing
+    from openattn_plugin.commands.recipe import Recipe
+
+    recipe = Recipe.choose(model, config, "openattn").with_options(geometry=geometry, budget=budget, preset=preset)
+    run_indexing(recipe, document, out, device, backend, force)
+
+
+@app.command()
+def generate(
+    prompt: Annotated[str, Option()],
+    model: cli.ModelOption = None,
+    config: cli.ConfigOption = None,
+    document: Annotated[Path | None, Option(help="A text file that comes before the prompt.")] = None,
+    index: Annotated[str | None, Option(help="A file from `openattn index`, in place of a document.")] = None,
+    geometry: GeometryFile = None,
+    budget: Budget = None,
+    preset: Preset = None,
+    max_new_tokens: Annotated[int | None, Option(help="Default: the recipe's, or 256.")] = None,
+    device: cli.DeviceOption = None,
+    backend: cli.BackendOption = "auto",
+) -> None:
+    """Answer a prompt greedily, with sparse decoding."""
+    from openattn_plugin.commands.generate import run_generation
+    from openattn_plugin.commands.recipe import Recipe
+
+    recipe = Recipe.choose(model, config, "openattn")
+    recipe = recipe.with_options(geometry=geometry, budget=budget, preset=preset, max_new_tokens=max_new_tokens)
+    run_generation(recipe, prompt, document, index, device, backend)
+
+
+@app.command()
+def demo(
+    budget: Annotated[float, Option(help="The share of rows to read.")] = 0.03, device: cli.DeviceOption = None
+) -> None:
+    """Download SmolLM2-135M, and answer questions on a long text dense and sparse."""
+    from openattn_plugin.commands.demo import run_demo
+
+    run_demo(budget, device)
+
+
+@app.command()
+def bench(
+    shape: Annotated[
+        list[str] | None, Option(help="BATCHxTOKENS, such as 8x128K; repeatable. Default: suits the device.")
+    ] = None,
+    part: Annotated[Literal["all", "step", "build"], Option(help="What to time.")] = "all",
+    budget: float = 0.01,
+    preset: Preset = None,
+    recording: Annotated[
+        Path | None, Option(help="Tensors recorded from SmolLM2. They are made if the file isn't there.")
+    ] = None,
+    device: cli.DeviceOption = None,
+    json: cli.JsonOption = False,
+) -> None:
+    """Time one layer's decode step, and the building of its index, at Llama-3.1-8B's shape."""
+    from openattn_plugin.commands.bench import run_bench
+
+    run_bench(shape, part, budget, preset or "default", recording, device, json)
+
+
+def main() -> None:
+    cli.run_app(app)

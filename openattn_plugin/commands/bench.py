@@ -1,0 +1,101 @@
+"""`openattn bench`."""
+
+import json
+import re
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from openattn_plugin.commands.chat import Chat
+from openattn_plugin.commands.recipe import Recipe
+from openattn_plugin.ops.layout import READ_ALL, choose_layout
+from openattn_plugin.ops.settings import Settings
+from openattn_plugin.timing.build import BuildTiming, time_build
+from openattn_plugin.timing.recording import Recording
+from openattn_plugin.timing.step import StepTiming, time_step
+from openattn_plugin.timing.workload import Workload
+from sparseattn_core.cli import print_records, progress_bars, say
+from sparseattn_core.devices import choose_device, choose_dtype, describe
+from sparseattn_core.errors import InputError
+from sparseattn_core.outputs import prepare_output
+from sparseattn_core.schema import require_share
+
+
+def _parse_shape(text: str, budget: float, settings: Settings) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"([1-9]\d*)[x×]([1-9]\d*)(k?)", text.lower())):
+        raise InputError(f"The shape {text!r} must be BATCHxTOKENS, such as 8x128K.")
+    batch, tokens = int(match[1]), int(match[2]) * (1024 if match[3] else 1)
+    if choose_layout(tokens, tokens, budget, settings) == READ_ALL:
+        raise InputError(f"The shape {text} is too short for a budget of {budget}. Raise one of them.")
+    return batch, tokens
+
+
+def _recording(path: Path | None, device: torch.device) -> Recording:
+    if path is not None:
+        if path.exists():
+            return Recording.load(path)
+        prepare_output(path, overwrite=False)
+    chat = Chat(Recipe.load("smollm2-135m", "openattn"), device)
+    recording = Recording.of(chat.model, chat.tokenizer)
+    if path is not None:
+        recording.save(path)
+    return recording
+
+
+def run_bench(
+    names: list[str] | None,
+    part: str,
+    budget: float,
+    preset: str,
+    file: Path | None,
+    device_name: str | None,
+    as_json: bool,
+) -> None:
+    require_share("budget", budget)
+    settings, device = Settings.from_preset(preset), choose_device(device_name)
+    names = names or (["1x32K", "1x128K", "8x32K", "8x128K"] if device.type == "cuda" else ["1x4K"])
+    shapes = [_parse_shape(name, budget, settings) for name in names]
+    recording, dtype = _recording(file, device), choose_dtype("bfloat16", device)
+    torch.manual_seed(0)
+    results: dict[str, Any] = {"device": describe(device), "budget": budget, "settings": settings.model_dump()}
+    parts: dict[str, tuple[str, Any, Any, list[tuple[int, int]]]] = {
+        "step": ("One layer's decode step", time_step, _step_row, shapes),
+        "build": ("Building one layer's index", time_build, _build_row, sorted({(1, n) for _, n in shapes})),
+    }
+    if not as_json:
+        say(f"{describe(device)}; budget={budget} {settings}")
+    for key in parts if part == "all" else [part]:
+        title, measure, row, own_shapes = parts[key]
+        with progress_bars() as bars:
+            tracked = bars.track(own_shapes, description=title)
+            timings = [measure(Workload(recording, *shape, budget, settings, device, dtype)) for shape in tracked]
+        results[key] = list(map(asdict, timings))
+        if not as_json:
+            print_records(title, map(row, timings))
+    if as_json:
+        say(json.dumps(results, indent=2))
+
+
+def _step_row(timing: StepTiming) -> dict[str, str]:
+    return {
+        "batch × tokens": f"{timing.batch} × {timing.tokens:,}",
+        "back end": timing.backend,
+        "rows read": f"{timing.rows_read:.2%}",
+        "bytes read": f"{timing.bytes_read:.1%}",
+        "cluster rows": f"{timing.median_cluster} to {timing.largest_cluster}",
+        "error": f"{timing.relative_error:.0e}",
+        **{f"{name} µs": f"{time:.0f}" for name, time in timing.microseconds.items()},
+        "speed-up": f"{timing.speed_up:.2f}×",
+    }
+
+
+def _build_row(timing: BuildTiming) -> dict[str, str]:
+    return {
+        "tokens": f"{timing.tokens:,}",
+        "back end": timing.backend,
+        **{f"{name} ms": f"{time:.1f}" for name, time in timing.milliseconds.items()},
+        "share of the prefill": f"{timing.time_share:.1%}",
+        "share of the cache's memory": f"{timing.memory_share:.1%}",
+    }

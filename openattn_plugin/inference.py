@@ -1,0 +1,140 @@
+"""Switching OpenAttention on and off, and indexing a document."""
+
+import weakref
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from openattn_plugin.adapter import Adapter, empty_like_output
+from openattn_plugin.cache import OpenAttentionCache
+from openattn_plugin.generation import wrap_generate
+from openattn_plugin.geometry import Geometry
+from openattn_plugin.ops.layout import READ_ALL
+from openattn_plugin.ops.settings import Settings
+from openattn_plugin.report import Report, Tally
+from openattn_plugin.routing import route
+from openattn_plugin.steps import Stepper
+from sparseattn_core.backends import Backend, require_backend
+from sparseattn_core.errors import InputError
+from sparseattn_core.schema import require_share
+
+
+class _Patch:
+    """The changes to one model, which its runs share. The latest run that hasn't ended decides."""
+
+    def __init__(self, adapter: Adapter) -> None:
+        self.steppers: list[Stepper] = []
+        self._undo = ExitStack()
+        self._undo.enter_context(adapter.decoder.register_forward_pre_hook(self._before_forward, with_kwargs=True))
+        for attention in adapter.attentions:
+            self._undo.callback(route(attention))
+        if hasattr(model := adapter.model, "generate"):
+            own_generate = vars(model).get("generate")
+            model.generate = wrap_generate(model.generate, lambda: self.steppers[-1] if self.steppers else None)
+            if own_generate:
+                self._undo.callback(setattr, model, "generate", own_generate)
+            else:
+                self._undo.callback(delattr, model, "generate")
+
+    @torch.compiler.disable
+    def _before_forward(self, decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        return (), self.steppers[-1].prepare(args, kwargs)
+
+    def leave(self, stepper: Stepper) -> None:
+        if stepper in self.steppers:
+            self.steppers.remove(stepper)
+            if not self.steppers:
+                self._undo.close()
+                del _PATCHES[id(stepper.adapter.decoder)]
+
+
+# By the decoder's id. The decoder's hook keeps the patch alive, so a dropped model is freed.
+_PATCHES: weakref.WeakValueDictionary[int, _Patch] = weakref.WeakValueDictionary()
+
+
+class Run:
+    """Sparse decoding that is switched on until `remove()`, or the end of a `with` block."""
+
+    def __init__(self, stepper: Stepper) -> None:
+        self._stepper = stepper
+        key = id(stepper.adapter.decoder)
+        self._patch = _PATCHES[key] = _PATCHES.get(key) or _Patch(stepper.adapter)
+        self._patch.steppers.append(stepper)
+
+    def report(self) -> Report:
+        return self._stepper.tally.report()
+
+    def remove(self) -> None:
+        self._patch.leave(self._stepper)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+
+def apply(
+    model: Any,
+    budget: float | None = None,
+    geometry: Geometry | str | Path | None = None,
+    preset: str = "default",
+    *,
+    backend: Backend = "auto",
+    allow_other_weights: bool = False,
+    **overrides: Any,
+) -> Run:
+    """Switch sparse decoding on.
+
+    Args:
+        model: A transformers Llama, Mistral, Qwen2 or Qwen3.
+        budget: The share of the cached rows that a query reads. With none, 5%, and dense where that would be slower.
+        geometry: A `Geometry`, a path, or `hf://owner/repo/file`. With none, the prompt's own queries stand for it.
+        preset: "default" or "paper".
+        backend: "auto" takes the Triton kernels wherever they can run. "triton" raises where they can't.
+        allow_other_weights: Accept the geometry of another checkpoint of the same architecture.
+        overrides: Single settings: see `Settings`.
+    """
+    require_backend(backend)
+    if budget is not None:
+        require_share("budget", budget)
+    settings, adapter = Settings.from_preset(preset, **overrides), Adapter(model)
+    fingerprint = adapter.fingerprint()
+    if geometry is not None:
+        geometry = geometry if isinstance(geometry, Geometry) else Geometry.load(geometry)
+        remedy = "Calibrate this one, leave the geometry out, or pass allow_other_weights=True in Python."
+        geometry.header.fingerprint.require_same(fingerprint, geometry.source, None if allow_other_weights else remedy)
+    return Run(Stepper(adapter, fingerprint, settings, budget, geometry, backend, Tally(settings)))
+
+
+@torch.no_grad()
+def prefill(model: Any, token_ids: Tensor | list[int], attention_mask: Tensor | None = None) -> OpenAttentionCache:
+    """Read token ids, (tokens,) or (batch, tokens), into a new cache, inside `apply`. No logits are made."""
+    adapter, token_ids = Adapter(model), torch.atleast_2d(torch.as_tensor(token_ids))
+    if token_ids.ndim != 2 or not token_ids.numel() or token_ids.is_floating_point():
+        raise InputError(
+            f"Give token ids, (tokens,) or (batch, tokens), not {token_ids.dtype} {list(token_ids.shape)}."
+        )
+    inputs = {"input_ids": token_ids}
+    if attention_mask is not None:  # Positions as `generate()` counts them.
+        inputs |= {"attention_mask": attention_mask, "position_ids": (attention_mask.cumsum(-1) - 1).clamp(min=0)}
+    device = empty_like_output(adapter.decoder.embed_tokens).device
+    cache = OpenAttentionCache()
+    adapter.decoder(**{name: value.to(device) for name, value in inputs.items()}, **{adapter.cache_keyword: cache})
+    return cache
+
+
+def index(model: Any, document_ids: Tensor | list[int], attention_mask: Tensor | None = None) -> OpenAttentionCache:
+    """Prefill and cluster a document once, with the settings of the active `apply`, for any number of questions."""
+    if (patch := _PATCHES.get(id(Adapter(model).decoder))) is None:
+        raise InputError("`index` takes its settings from the plugin. Call it inside `openattn.apply(model)`.")
+    stepper, cache = patch.steppers[-1], prefill(model, document_ids, attention_mask)
+    cache.document_tokens, cache.prompt_rows = cache.ledger.length, cache.ledger.real_rows
+    context, _ = stepper.context(cache)
+    if stepper.budget != 1 and any(layout != READ_ALL for layout in context.plan.layouts):
+        for n, layer in enumerate(cache.layers):
+            layer.fit(context, stepper.static_moment(n))
+    return cache

@@ -1,0 +1,62 @@
+"""Step 5: capped water filling. Bound by latency. A program takes one head, and lists the clusters that get rows."""
+
+import triton
+import triton.language as tl
+
+from openattn_plugin.kernels.shapes import MILLION, load_layout
+
+_RIVALS = tl.constexpr(16)
+
+
+@triton.jit
+def _shares(log_error, sizes, is_full, total):
+    """What is left of `total` after the full clusters, divided among the others by their ε."""
+    peak = tl.max(tl.where(is_full, float("-inf"), log_error), 0)
+    weights = tl.where(is_full, 0.0, tl.exp(tl.minimum(log_error - peak, 0.0)))
+    return weights / tl.maximum(tl.sum(weights, 0), 1.0) * (total - tl.sum(tl.where(is_full, sizes, 0), 0))
+
+
+@triton.jit(do_not_specialize=["clusters", "most_chosen"])
+def quotas_kernel(
+    length, layouts, counts, left, log_errors, fixed_counts, quotas, quota_ends, opened, opened_counts, usage,
+    clusters, most_chosen, HEADS: tl.constexpr, CLUSTERS: tl.constexpr,
+):  # fmt: skip
+    head, cluster = tl.program_id(0).to(tl.int64), tl.arange(0, CLUSTERS)
+    millionths, own_clusters, _, _, _ = load_layout(layouts, head // HEADS)
+    is_cluster, places = cluster < clusters, head * clusters + cluster
+    sizes, log_error = tl.load(left + places, is_cluster, other=0), tl.load(log_errors + places, is_cluster, other=0.0)
+    fixed = tl.load(fixed_counts + head)
+    real_rows = fixed + tl.sum(sizes, 0)
+    total = (real_rows.to(tl.int64) * millionths // MILLION).to(tl.int32) - fixed - (3 * own_clusters + 1) // 2
+    total = tl.minimum(tl.maximum(total, 0), most_chosen)
+
+    is_full = (sizes == 0) | (real_rows - fixed <= total)
+    shares = _shares(log_error, sizes, is_full, total)
+    while tl.max((~is_full & (shares >= sizes)).to(tl.int32), 0) != 0:
+        is_full |= shares >= sizes
+        shares = _shares(log_error, sizes, is_full, total)
+    quota = tl.where(is_full, sizes, shares.to(tl.int32))
+
+    # The remainder goes to the clusters with room that have the largest ε. Each is compared with all its rivals.
+    tl.debug_barrier()
+    tl.store(log_errors + places, tl.where(is_full, float("-inf"), log_error), is_cluster)
+    tl.debug_barrier()
+    beaten = tl.zeros([_RIVALS, CLUSTERS], tl.int32)
+    for start in range(0, clusters, _RIVALS):
+        rival = start + tl.arange(0, _RIVALS)[:, None]
+        rival_error = tl.load(log_errors + head * clusters + rival, rival < clusters, other=float("-inf"))
+        is_tied = (rival_error == log_error[None, :]) & (rival < cluster[None, :])
+        beaten += ((rival_error > log_error[None, :]) | is_tied).to(tl.int32)
+    quota += (~is_full & (tl.sum(beaten, 0) < total - tl.sum(quota, 0))).to(tl.int32)
+
+    is_opened = (quota > 0).to(tl.int32)
+    tl.store(quotas + places, quota, is_cluster)
+    tl.store(quota_ends + places, tl.cumsum(quota, 0), is_cluster)
+    tl.store(opened + head * clusters + tl.cumsum(is_opened, 0) - 1, cluster, quota > 0)
+    tl.store(opened_counts + head, tl.sum(is_opened, 0))
+
+    term = tl.arange(0, 8)
+    terms = tl.where(term == 0, fixed + tl.sum(quota, 0), tl.where(term == 1, own_clusters, 1))
+    terms = tl.where(term == 2, tl.sum(tl.load(counts + places, quota > 0, other=0), 0), terms)
+    terms = tl.where(term == 3, tl.load(length).to(tl.int32), terms) / tl.maximum(real_rows, 1)
+    tl.store(usage + head * 5 + term, tl.load(usage + head * 5 + term, term < 5) + terms, term < 5)

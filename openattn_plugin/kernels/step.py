@@ -1,0 +1,80 @@
+"""The launches of one decode step. No grid or argument depends on the length, so a CUDA graph can replay them."""
+
+import torch
+import triton
+from torch import Tensor
+
+from openattn_plugin.kernels.attention import attention_kernel
+from openattn_plugin.kernels.best_rows import best_rows_kernel
+from openattn_plugin.kernels.fixed_rows import fixed_rows_kernel
+from openattn_plugin.kernels.gate import CLUSTERS_EACH, gate_kernel
+from openattn_plugin.kernels.quotas import quotas_kernel
+from openattn_plugin.kernels.scan import scan
+from openattn_plugin.kernels.shapes import TOP_SLOTS, padded
+from openattn_plugin.ops.cluster_index import ClusterIndex
+from openattn_plugin.ops.codebook import Codebook
+from openattn_plugin.ops.storage import Storage
+
+_BEST_ROWS_PROGRAMS = 64
+_BEST_ROWS = {"TILE": 1024, "num_warps": 2, "num_stages": 1}
+_ATTENTION = {"TILE": 128, "num_warps": 8, "num_stages": 1}
+
+
+def step_triton(
+    q: Tensor,
+    scale: float,
+    storage: Storage,
+    is_real: Tensor,
+    codebook: Codebook,
+    index: ClusterIndex,
+    usage: Tensor,
+    proxies: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, the rows read (batch, heads, slots) with -1 in gaps, and the slots in use (batch, heads)."""
+    (batch, heads, clusters), (_, kv_heads, capacity, size) = index.counts.shape, storage.keys.shape
+    programs, group, most_sinks = batch * heads, heads // kv_heads, index.sinks.shape[1]
+    edge_slots = max(triton.next_power_of_2(most_sinks + index.most_recent), 32)
+    fixed_slots = edge_slots + TOP_SLOTS.value
+    width = triton.cdiv(fixed_slots + index.most_chosen, 16) * 16
+
+    def scratch(length: int, dtype: torch.dtype = torch.int32) -> Tensor:
+        return q.new_empty(batch, heads, length, dtype=dtype)
+
+    scores, tile_bests = scan(q, storage, codebook, index)
+
+    left, logit_sums, log_errors = scratch(clusters), scratch(clusters, torch.float32), scratch(clusters, torch.float32)
+    gate_kernel[triton.cdiv(clusters, CLUSTERS_EACH.value), programs](
+        q, index.counts, index.sums, left, logit_sums, log_errors, scale, clusters, SIZE=size
+    )
+
+    rows, owners, fixed_counts = scratch(width), scratch(width), scratch(1)
+    fixed_rows_kernel[(programs,)](
+        q, storage.keys, storage.device_length, is_real, index.layouts, index.sinks, index.labels, index.counts,
+        index.sums, scores, tile_bests, left, logit_sums, log_errors, rows, owners, fixed_counts,
+        scale, capacity, is_real.stride(0), clusters, most_sinks, width,
+        HEADS=heads, GROUP=group, SIZE=size, EDGE_SLOTS=edge_slots, TILES=max(padded(tile_bests.shape[-1]), 512),
+        num_warps=8,
+    )  # fmt: skip
+
+    quotas, quota_ends, opened, opened_counts = scratch(clusters), scratch(clusters), scratch(clusters), scratch(1)
+    quotas_kernel[(programs,)](
+        storage.device_length, index.layouts, index.counts, left, log_errors, fixed_counts,
+        quotas, quota_ends, opened, opened_counts, usage,
+        clusters, index.most_chosen, HEADS=heads, CLUSTERS=padded(clusters), num_stages=1,
+    )  # fmt: skip
+
+    slots = index.members.shape[-1]
+    best_rows_kernel[min(clusters, _BEST_ROWS_PROGRAMS), programs](
+        scores, index.members, index.starts, index.counts, quotas, quota_ends, opened, opened_counts,
+        scratch(slots, torch.int16), rows, owners, capacity, clusters, slots, width,
+        FIXED_SLOTS=fixed_slots, **_BEST_ROWS,
+    )  # fmt: skip
+
+    result, used = torch.empty_like(q), scratch(1)
+    attention_kernel[(programs,)](
+        q, storage.keys, storage.values, index.sums, left, logit_sums, quotas, quota_ends, rows, owners,
+        scratch(width, torch.float32), scratch(width, torch.float64), scratch(clusters, torch.float32), result,
+        used, scale, capacity, clusters, width,
+        GROUP=group, SIZE=size, CLUSTERS=padded(clusters), FIXED_SLOTS=fixed_slots, PROXIES=proxies, **_ATTENTION,
+    )  # fmt: skip
+    return result, rows, used[..., 0]

@@ -1,0 +1,121 @@
+"""One layer of the cache: its rows, and the upkeep of its index."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import CacheLayerMixin
+
+from openattn_plugin.ops.cluster_index import SPARE_SLOTS, ClusterIndex
+from openattn_plugin.ops.codebook import Codebook
+from openattn_plugin.ops.layout import Layout
+from openattn_plugin.ops.queries import QueryMemory
+from openattn_plugin.ops.settings import Settings
+from openattn_plugin.ops.step import attend, join
+from openattn_plugin.ops.storage import Storage
+from sparseattn_core.backends import Backend
+
+
+class Plan(NamedTuple):
+    """What a codebook is fitted for. Another plan needs another codebook."""
+
+    settings: Settings
+    layouts: tuple[Layout, ...]
+
+
+class Context(NamedTuple):
+    """What all layers share in one sparse step."""
+
+    plan: Plan
+    is_real: Tensor
+    real_rows: list[int]
+    frequencies: Tensor  # Of the rotary position.
+    backend: Backend
+
+
+class OpenAttentionLayer(CacheLayerMixin):
+    """The codebook is fitted, and the index built from it, by the first step that needs them."""
+
+    is_sliding = False
+    is_croppable = True
+    storage: Storage
+    queries: QueryMemory
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.plan: Plan | None = None
+        self.codebook: Codebook | None = None
+        self.index: ClusterIndex | None = None
+        self.has_queries = False
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        self.dtype, self.device = key_states.dtype, key_states.device
+        self.storage, self.is_initialized = Storage(key_states), True
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        if not self.get_seq_length():
+            self.lazy_initialization(key_states, value_states)
+        self.storage.append(key_states, value_states)
+        self.keys, self.values = self.storage.in_use()
+        return self.keys, self.values
+
+    def get_seq_length(self) -> int:
+        return self.storage.length if self.is_initialized else 0
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.get_seq_length() + query_length, 0
+
+    def get_max_length(self) -> int:
+        return -1
+
+    def truncate(self, length: int) -> None:
+        if length < self.get_seq_length():
+            self.storage.truncate(length)
+            self.keys, self.values = self.storage.in_use()
+            if self.index is not None and length < self.index.length:
+                self.index = None
+
+    def select(self, sequences: Tensor, order: list[int]) -> None:
+        self.storage.select(sequences)
+        self.keys, self.values = self.storage.in_use()
+        if self.has_queries:
+            self.queries = self.queries.select(sequences)
+        if self.plan is not None and self.codebook is not None:
+            self.plan = self.plan._replace(layouts=tuple(self.plan.layouts[n] for n in order))
+            self.codebook = self.codebook.select(sequences)
+        if self.index is not None:
+            self.index = self.index.select(sequences)
+
+    def observe(self, q: Tensor, positions: Tensor, is_real: Tensor, frequencies: Tensor) -> None:
+        if not self.has_queries:
+            self.queries, self.has_queries = QueryMemory.empty(q), True
+        self.queries.observe(q, positions.to(q.device), is_real[:, : self.storage.length].to(q.device), frequencies)
+
+    def fit(self, context: Context, static_moment: Tensor | None) -> Codebook:
+        """The codebook for the context's plan, fitted now if need be."""
+        if self.codebook is None or self.plan != context.plan:
+            self.codebook = self.index = None
+
+            def geometry(sequence: int, rows: int) -> Tensor:
+                return self.queries.geometry(sequence, rows, context.frequencies, static_moment)
+
+            is_real, heads = context.is_real[:, : self.storage.length].to(self.device), self.queries.question.shape[1]
+            settings, layouts = context.plan
+            self.codebook = Codebook.fit(
+                self.storage.keys, is_real, heads, geometry, layouts, settings, context.backend
+            )
+            self.plan = context.plan
+        return self.codebook
+
+    @torch.no_grad()
+    def decode(self, q: Tensor, scale: float, context: Context, static_moment: Tensor | None, usage: Tensor) -> Tensor:
+        """Sparse attention for the last row's queries (batch, heads, head size)."""
+        storage, codebook, is_real = self.storage, self.fit(context, static_moment), context.is_real.to(self.device)
+        (settings, layouts), backend = context.plan, context.backend
+        if self.index is None or storage.length - self.index.length > SPARE_SLOTS:
+            self.index = None  # Its memory is free before the next is built.
+            self.index = ClusterIndex.build(storage, is_real, codebook, layouts, backend)
+        if not self.index.has_room(storage):
+            self.index.make_room(storage.capacity, layouts, context.real_rows)
+        join(storage, is_real, codebook, self.index, backend)
+        return attend(q, scale, storage, is_real, codebook, self.index, usage, settings.proxies, backend)

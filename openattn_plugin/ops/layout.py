@@ -1,0 +1,42 @@
+"""How one sequence's budget divides between clusters and exact rows."""
+
+import math
+from typing import NamedTuple
+
+from openattn_plugin.ops.settings import Settings
+
+MILLION = 1_000_000
+_FEWEST_ROWS = 16  # A smaller allowance has no room for the sink, the recent rows and three clusters.
+
+
+class Layout(NamedTuple):
+    millionths: int  # The budget. As an integer, it rounds alike on the host and in the kernels.
+    clusters: int
+    top: int
+    recent: int
+    sink: int
+    fitted_rows: int  # The length that the rest was chosen for, and that the clusters are fitted to.
+
+
+# A sequence too short for its budget, in a batch with others that are not: one free cluster, all of which is read.
+READ_ALL = Layout(MILLION, clusters=0, top=0, recent=1, sink=0, fitted_rows=0)
+
+
+def choose_layout(rows: int, prompt_rows: int, budget: float, settings: Settings) -> Layout:
+    """The layout of a sequence of `rows` real rows. It changes each time that the prompt has grown by half."""
+    millionths = max(round(budget * MILLION), 1)
+    fitted_rows = max(prompt_rows, math.ceil(_FEWEST_ROWS * MILLION / millionths))
+    if fitted_rows > max(rows, prompt_rows):
+        return READ_ALL
+    while fitted_rows * 3 // 2 <= rows:
+        fitted_rows = fitted_rows * 3 // 2
+
+    allowance, edge = fitted_rows * millionths // MILLION, max(fitted_rows // 10_000, 1)
+    # The authors have 64, 192, 192 and 256 clusters at allowances of 327, 983, 1,638 and 3,276 rows.
+    clusters = min(allowance * 64 // 327, 192) if allowance < 2457 else 256
+    top = min(settings.top_rows, allowance // 4)
+    recent = max(edge, min(settings.recent_rows, allowance // 4))
+    sink = max(edge, min(settings.sink_rows, allowance // 16))
+    if sink + recent + top + 1.5 * clusters > allowance:
+        return READ_ALL
+    return Layout(millionths, clusters, top, recent, sink, fitted_rows)

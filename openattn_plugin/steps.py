@@ -1,0 +1,143 @@
+"""Deciding, before each forward call, whether its attention is sparse, and running it if so."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from openattn_plugin.adapter import CACHE_KEYWORDS, Adapter
+from openattn_plugin.cache import OpenAttentionCache
+from openattn_plugin.geometry import Geometry
+from openattn_plugin.layer import Context
+from openattn_plugin.ledger import UNKNOWN_TOKEN
+from openattn_plugin.ops.layout import READ_ALL
+from openattn_plugin.ops.settings import Settings
+from openattn_plugin.report import Tally
+from openattn_plugin.routing import STEP_KEYWORD
+from sparseattn_core.backends import Backend, choose_backend
+from sparseattn_core.errors import UnsupportedError
+from sparseattn_core.fingerprint import Fingerprint
+
+AUTOMATIC_BUDGET = 0.05
+# Cached rows over the whole batch, below which the kernels at the automatic budget don't beat dense attention.
+_BREAK_EVEN_ROWS = 2**19
+
+Step = Callable[[int, Tensor, dict[str, Any]], Tensor | None]  # A layer's output, or None for stock attention.
+
+
+@dataclass(eq=False)
+class Stepper:
+    adapter: Adapter
+    fingerprint: Fingerprint
+    settings: Settings
+    budget: float | None
+    geometry: Geometry | None
+    backend: Backend
+    tally: Tally
+
+    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The decoder's keywords, with a cache if it would have made one, and the step for its layers."""
+        keywords = dict(zip(self.adapter.parameter_names, args, strict=False)) | kwargs
+        caches = [keywords.pop(name, None) for name in CACHE_KEYWORDS]
+        cache = next((cache for cache in caches if cache is not None), None)
+        decoder, use_cache = self.adapter.decoder, keywords.get("use_cache")
+        if cache is None and not decoder.training and (decoder.config.use_cache if use_cache is None else use_cache):
+            cache = OpenAttentionCache()
+        if isinstance(cache, OpenAttentionCache):
+            step = self._record(cache, keywords)
+        else:
+            step = partial(
+                self._dense, "no cache is used" if cache is None else f"the cache is a {type(cache).__name__}"
+            )
+        return {**keywords, self.adapter.cache_keyword: cache, STEP_KEYWORD: step}
+
+    def _record(self, cache: OpenAttentionCache, keywords: dict[str, Any]) -> Step:
+        token_ids, embeddings, mask = map(keywords.get, ("input_ids", "inputs_embeds", "attention_mask"))
+        if token_ids is None:
+            if embeddings is None:
+                return partial(self._dense, "there is no input")
+            token_ids = embeddings.new_full(embeddings.shape[:2], UNKNOWN_TOKEN, dtype=torch.int64)
+        self.adopt(cache)
+        if mask is not None and getattr(mask, "ndim", None) != 2:
+            cache.has_custom_mask, mask = True, None
+        is_decoding = token_ids.shape[1] == 1 and cache.ledger.length > 0 and cache.layers[-1].has_queries
+        if is_decoding and cache.prompt_rows is None:
+            cache.prompt_rows = cache.ledger.real_rows
+        cache.ledger.append(token_ids, mask)
+        if not is_decoding:
+            if mask is not None and cache.ledger.adopt_mask(mask):
+                cache.forget_clusters()
+            return partial(self._prefill, cache)
+        if reason := self._reason_for_dense(cache, keywords):
+            return partial(self._dense, reason)
+        context, reason = self.context(cache)
+        if all(layout == READ_ALL for layout in context.plan.layouts):
+            return partial(self._dense, "the context is too short for the budget")
+        keywords["attention_mask"] = None  # The ledger has it, and transformers would wait for the device to read it.
+        return partial(self._sparse, cache, context, reason)
+
+    def adopt(self, cache: OpenAttentionCache) -> None:
+        """Check that a cache is this model's, and drop the rows of a call that was interrupted between layers."""
+        if cache.fingerprint is not None and cache.fingerprint is not self.fingerprint:
+            cache.fingerprint.require_same(self.fingerprint, "The cache", "Use it with the model that filled it.")
+        cache.truncate(cache.get_seq_length(len(self.adapter.attentions) - 1))
+        cache.fingerprint = self.fingerprint
+
+    def _choose_backend(self, cache: OpenAttentionCache) -> tuple[Backend, str | None]:
+        with torch.no_grad():
+            keys = {layer.device: layer.storage.keys for layer in cache.layers}.values()
+            choices = [choose_backend(self.backend, own, obstacle=self.settings.kernel_obstacle()) for own in keys]
+        return min(choices, key=lambda choice: choice[0] == "triton")
+
+    def context(self, cache: OpenAttentionCache) -> tuple[Context, str | None]:
+        """What the layers need for a sparse step now, and why it doesn't run on Triton, if it doesn't."""
+        backend, reason = self._choose_backend(cache)
+        plan, ledger = cache.plan(self.budget or AUTOMATIC_BUDGET, self.settings), cache.ledger
+        return Context(plan, ledger.is_real, ledger.real_rows, self.adapter.frequencies, backend), reason
+
+    def static_moment(self, layer: int) -> Tensor | None:
+        return None if self.geometry is None else self.geometry.moments[layer]
+
+    def _reason_for_dense(self, cache: OpenAttentionCache, keywords: dict[str, Any]) -> str | None:
+        if self.budget == 1:
+            return "the budget is 1"
+        if cache.has_custom_mask:
+            return "the attention mask is a custom one"
+        if keywords.get("output_attentions"):
+            return "the attention weights are asked for"
+        if self.budget is None and (
+            sum(cache.ledger.real_rows) < _BREAK_EVEN_ROWS or self._choose_backend(cache)[0] != "triton"
+        ):
+            return "sparse would be slower here, and no budget was given"
+        return None
+
+    def _dense(self, reason: str, layer: int, q: Tensor, kwargs: dict[str, Any]) -> None:
+        self.tally.dense_calls[reason] += 1
+
+    def _prefill(self, cache: OpenAttentionCache, layer: int, q: Tensor, kwargs: dict[str, Any]) -> None:
+        self.tally.dense_calls["prefill"] += 1
+        if cache.prompt_rows is None:
+            cache.layers[layer].observe(q, kwargs["position_ids"], cache.ledger.is_real, self.adapter.frequencies)
+
+    def _sparse(
+        self,
+        cache: OpenAttentionCache,
+        context: Context,
+        reason: str | None,
+        layer: int,
+        q: Tensor,
+        kwargs: dict[str, Any],
+    ) -> Tensor:
+        own = cache.layers[layer]
+        usage = self.tally.count_sparse(q, own.storage.keys, context.backend, reason)
+        out = own.decode(q[:, :, 0], kwargs["scaling"], context, self.static_moment(layer), usage)
+        if q.requires_grad:
+            out.requires_grad_().register_hook(_refuse_gradient)
+        return out
+
+
+def _refuse_gradient(gradient: Tensor) -> None:
+    raise UnsupportedError("A sparse decode step has no gradient. Use budget=1.0, or remove the plugin.")

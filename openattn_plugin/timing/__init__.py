@@ -1,0 +1,1 @@
+"""What `openattn bench` measures. It shows speed and never quality."""
