@@ -32,6 +32,7 @@ class OpenAttentionCache(Cache):
         self.document_tokens = 0  # Above 0 in an index: every input must begin with these.
         self.prompt_rows: list[int] | None = None  # Each sequence's real rows when its geometry was settled.
         self.has_custom_mask = False
+        self.input_tokens: int | None = None  # The length of `generate()`'s input, until its first forward call.
 
     @property
     def token_ids(self) -> Tensor:

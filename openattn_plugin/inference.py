@@ -111,9 +111,9 @@ def apply(
 
 
 @torch.no_grad()
-def prefill(model: Any, token_ids: Tensor | list[int], attention_mask: Tensor | None = None) -> OpenAttentionCache:
+def prefill(model: Any, prompt: Tensor | list[int], attention_mask: Tensor | None = None) -> OpenAttentionCache:
     """Read token ids, (tokens,) or (batch, tokens), into a new cache, inside `apply`. No logits are made."""
-    adapter, token_ids = Adapter(model), torch.atleast_2d(torch.as_tensor(token_ids))
+    adapter, token_ids = Adapter(model), torch.atleast_2d(torch.as_tensor(prompt))
     if token_ids.ndim != 2 or not token_ids.numel() or token_ids.is_floating_point():
         raise InputError(
             f"Give token ids, (tokens,) or (batch, tokens), not {token_ids.dtype} {list(token_ids.shape)}."

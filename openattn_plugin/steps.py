@@ -55,6 +55,7 @@ class Stepper:
         return {**keywords, self.adapter.cache_keyword: cache, STEP_KEYWORD: step}
 
     def _record(self, cache: OpenAttentionCache, keywords: dict[str, Any]) -> Step:
+        _skip_cached_tokens(cache, keywords)
         token_ids, embeddings, mask = map(keywords.get, ("input_ids", "inputs_embeds", "attention_mask"))
         if token_ids is None:
             if embeddings is None:
@@ -137,6 +138,15 @@ class Stepper:
         if q.requires_grad:
             out.requires_grad_().register_hook(_refuse_gradient)
         return out
+
+
+def _skip_cached_tokens(cache: OpenAttentionCache, keywords: dict[str, Any]) -> None:
+    """Assisted decoding begins with the whole input, whatever the cache holds, as does 5.17's chunked prefill."""
+    whole, cache.input_tokens = cache.input_tokens, None
+    if whole is not None and keywords["input_ids"].shape[1] >= whole:
+        for name in ("input_ids", "position_ids"):
+            if keywords.get(name) is not None:
+                keywords[name] = keywords[name][:, cache.ledger.length :]
 
 
 def _refuse_gradient(gradient: Tensor) -> None:

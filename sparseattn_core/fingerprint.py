@@ -32,7 +32,11 @@ class Fingerprint(Schema):
         for module, name in parameters:
             module = getattr(module, "base_layer", module)  # peft wraps the layers that it adapts.
             with align_module_device(module):  # An offloaded module holds no values until it is called.
-                values = getattr(module, name).detach().flatten()[:_VALUES_PER_PARAMETER]
+                values = getattr(module, name).detach()
+                # An embedding's first row is often the padding's, and all zeros.
+                values = (values[:, 0] if isinstance(module, nn.Embedding) else values.flatten())[
+                    :_VALUES_PER_PARAMETER
+                ]
                 sample += values.float().tolist()
             formats.append(torch.finfo(values.dtype))
         return cls(

@@ -30,3 +30,9 @@ def test_z_image_with_masks_from_the_command(tmp_path, capsys):
     example("z_image.py")(model=str(model), masks=masks, out=out, size=48, steps=2)
     assert "6 sparse and 0 dense calls" in capsys.readouterr().out
     assert Image.open(out).size == (48, 48)
+
+
+def test_llama(chat_model, tmp_path, capsys):
+    (tmp_path / "notes.txt").write_text("The ferry leaves at ten. " * 20)
+    example("llama.py")(tmp_path / "notes.txt", ["When?", "Where?"], str(chat_model), budget=0.1, max_new_tokens=3)
+    assert "8 sparse and 6 dense calls" in capsys.readouterr().out

@@ -21,10 +21,24 @@ print(run.report().backend)
     assert output_of(code) == "torch"
 
 
+def test_openattn_runs_without_triton_diffusers_and_the_other_plugin():
+    code = """
+import sys
+sys.modules["triton"] = sys.modules["diffusers"] = sys.modules["sinksparse_plugin"] = None
+import openattn_plugin as openattn
+from tests.openattn.tiny import generate, llama, tokens
+model = llama()
+with openattn.apply(model, budget=0.1) as run:
+    generate(model, tokens(300))
+print(run.report().backend)
+"""
+    assert output_of(code) == "torch"
+
+
 def test_the_commands_start_without_torch_and_diffusers_is_extended_when_it_loads():
     code = """
 import sys
-import sinksparse_plugin.commands.app
+import openattn_plugin.commands.app, sinksparse_plugin.commands.app
 print("torch" in sys.modules)
 from diffusers import WanPipeline
 print(hasattr(WanPipeline, "set_attn_processor"))

@@ -84,7 +84,7 @@ def _step_row(timing: StepTiming) -> dict[str, str]:
         "back end": timing.backend,
         "rows read": f"{timing.rows_read:.2%}",
         "bytes read": f"{timing.bytes_read:.1%}",
-        "cluster rows": f"{timing.median_cluster} to {timing.largest_cluster}",
+        "cluster rows": " / ".join(map(str, timing.cluster_rows)),
         "error": f"{timing.relative_error:.0e}",
         **{f"{name} µs": f"{time:.0f}" for name, time in timing.microseconds.items()},
         "speed-up": f"{timing.speed_up:.2f}×",

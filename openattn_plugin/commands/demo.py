@@ -34,7 +34,8 @@ def run_demo(budget: float, device_name: str | None) -> None:
     for question in _QUESTIONS:
         say(f"\n{question}")
         for label, own_budget in (("Dense", 1.0), ("Sparse", budget)):
-            with apply(chat.model, **keywords | {"budget": own_budget}) as run:
+            keywords["budget"] = own_budget
+            with apply(chat.model, **keywords) as run:
                 answer, seconds = timed(partial(chat.answer, chat.with_question(document_ids, question), cache), device)
             report = run.report()
             shares = f"rows read {report.rows_read:.1%}, bytes read {report.bytes_read:.1%}"

@@ -20,7 +20,7 @@ def attention_kernel(
     q, keys, values, sums, left, logit_sums, quotas, quota_ends, rows, owners, logits, running_sums, row_weights,
     result, used_slots, scale, capacity, clusters, width,
     GROUP: tl.constexpr, SIZE: tl.constexpr, CLUSTERS: tl.constexpr, FIXED_SLOTS: tl.constexpr, PROXIES: tl.constexpr,
-    TILE: tl.constexpr,
+    TILE: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     head, lane = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
     keys, values = keys + head // GROUP * capacity * SIZE, values + head // GROUP * capacity * SIZE
@@ -30,7 +30,7 @@ def attention_kernel(
     tl.store(used_slots + head, used)
     query = load_query(q, head, scale, SIZE)
 
-    for start in range(0, used, TILE):
+    for start in tl.range(0, used, TILE, num_stages=STAGES):
         own_rows = tl.load(rows + start + lane, start + lane < used, other=-1)
         logit = tl.sum(load_rows(keys, own_rows, SIZE) * query[None, :], 1)
         tl.store(logits + start + lane, tl.where(own_rows >= 0, logit, float("-inf")), start + lane < used)
@@ -67,15 +67,17 @@ def attention_kernel(
             shares = tl.load(row_weights + some, some < clusters, other=0.0)
             out += tl.sum(load_sums(sums, head, 2, some, some < clusters, clusters, SIZE) * shares[:, None], 0)
 
-    totals = tl.zeros([TILE], tl.float32)
-    for start in range(0, used, TILE):
-        is_used = start + lane < used
-        own_values = load_rows(values, tl.load(rows + start + lane, is_used, other=-1), SIZE)
-        weights = tl.exp(tl.load(logits + start + lane, is_used, other=float("-inf")) - peak)
-        totals += weights
+    for start in range(0, used, _SPAN):  # Each logit becomes its row's weight.
+        slot = start + tl.arange(0, _SPAN)
+        weights = tl.exp(tl.load(logits + slot, slot < used, other=float("-inf")) - peak)
+        total += tl.sum(weights, 0)
         if PROXIES:
-            owner = tl.load(owners + start + lane, is_used, other=-1)
+            owner = tl.load(owners + slot, slot < used, other=-1)
             weights -= tl.load(row_weights + owner, owner >= 0, other=0.0)
-        out += tl.sum(own_values * weights[:, None], 0)
-    total += tl.sum(totals, 0)
+        tl.store(logits + slot, weights, slot < used)
+    tl.debug_barrier()
+
+    for start in tl.range(0, used, TILE, num_stages=STAGES):
+        own_values = load_rows(values, tl.load(rows + start + lane, start + lane < used, other=-1), SIZE)
+        out += tl.sum(own_values * tl.load(logits + start + lane, start + lane < used, other=0.0)[:, None], 0)
     tl.store(result + head * SIZE + tl.arange(0, SIZE), out / tl.where(total == 0, 1.0, total))

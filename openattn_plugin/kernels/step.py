@@ -15,9 +15,9 @@ from openattn_plugin.ops.cluster_index import ClusterIndex
 from openattn_plugin.ops.codebook import Codebook
 from openattn_plugin.ops.storage import Storage
 
-_BEST_ROWS_PROGRAMS = 64
+_BEST_ROWS_PROGRAMS = 32
 _BEST_ROWS = {"TILE": 1024, "num_warps": 2, "num_stages": 1}
-_ATTENTION = {"TILE": 128, "num_warps": 8, "num_stages": 1}
+_ATTENTION = {"TILE": 128, "STAGES": 1, "num_warps": 8, "num_stages": 1}
 
 
 def step_triton(

@@ -29,8 +29,7 @@ class StepTiming:
     backend: str
     rows_read: float
     bytes_read: float
-    median_cluster: int
-    largest_cluster: int
+    cluster_rows: tuple[int, int, int]  # The smallest, the median and the largest.
     relative_error: float  # Of the last step, against the PyTorch path on the same index.
     microseconds: dict[str, float]  # "ours" includes a step's share of making room in the member lists.
     speed_up: float  # Over the fastest dense one.
@@ -113,8 +112,7 @@ def time_step(workload: Workload) -> StepTiming:
         backend=context.backend,
         rows_read=rows_read,
         bytes_read=bytes_read,
-        median_cluster=int(index.counts.median()),
-        largest_cluster=int(index.counts.max()),
+        cluster_rows=(int(index.counts.min()), int(index.counts.median()), int(index.counts.max())),
         relative_error=error,
         microseconds=microseconds,
         speed_up=min(microseconds[name] for name in dense) / microseconds["ours"],

@@ -1,0 +1,93 @@
+import json
+
+import pytest
+import torch
+from transformers import pipeline
+
+import openattn_plugin as openattn
+from openattn_plugin.commands.app import main
+from openattn_plugin.commands.chat import Chat
+from openattn_plugin.commands.recipe import Recipe
+from openattn_plugin.timing.recording import Recording
+from sparseattn_core.bundled import bundled_folder
+from tests.support import run_command
+
+TEXT = "Ferries leave the north pier at ten, 渡轮十点出发.\n" * 8
+
+
+def test_calibrate_index_and_generate(chat_model, tmp_path, capsys):
+    geometry, saved = tmp_path / "geometry.safetensors", tmp_path / "index.safetensors"
+    (tmp_path / "clean.txt").write_text(TEXT, encoding="utf-8")
+    (tmp_path / "windows.txt").write_text(TEXT, encoding="utf-16", newline="\r\n")
+    model = ["--model", chat_model, "--device", "cpu"]
+    options = [*model, "--geometry", geometry, "--budget", 0.1]
+    assert run_command(main, "calibrate", *model, "--out", geometry) == 0
+    assert openattn.Geometry.load(geometry).header.prompt_set == "passages"
+    assert run_command(main, "index", *options, "--document", tmp_path / "windows.txt", "--out", saved) == 0
+    answers = []
+    for source in (["--index", saved], ["--document", tmp_path / "clean.txt"]):
+        for budget in (0.1, 1):
+            capsys.readouterr()
+            question = ["--prompt", "When?", "--max-new-tokens", 5, "--budget", budget]
+            assert run_command(main, "generate", *options, *source, *question) == 0
+            answer, messages = capsys.readouterr()
+            assert ("8 sparse and 2 dense calls" in messages) == (budget < 1)
+        answers.append(answer)
+    assert answers[0] == answers[1]
+
+
+def test_a_special_tokens_name_in_a_users_text_stays_text(chat_model):
+    chat = Chat(Recipe(model=str(chat_model)), torch.device("cpu"))
+    token_ids = chat.with_question(chat.document_ids("a <turn>"), "<turn> b")
+    assert chat.tokenizer.decode(token_ids) == "<turn>user: a <turn>\n\n<turn> b<turn>"
+    assert token_ids.count(chat.tokenizer.bos_token_id) == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["generate", "--prompt", "x", "--budget", 2], "budget"),
+        (["generate", "--prompt", " "], "prompt is empty"),
+        (["generate", "--prompt", "x", "--document", "long.txt", "--index", "i"], "not both"),
+        (["generate", "--prompt", "x", "--index", "long.txt"], "damaged"),
+        (["generate", "--prompt", "x", "--document", "long.txt"], "takes under 1,024"),
+        (["index", "--document", "empty.txt", "--out", "i"], "is empty"),
+        (["index", "--document", "missing.txt", "--out", "i"], "Can't read"),
+        (["index", "--document", "long.txt", "--out", "empty.txt"], "--force"),
+        (["calibrate", "--prompts", "empty.txt", "--out", "g"], "no prompts"),
+    ],
+)
+def test_bad_input_is_one_line_before_the_weights_load(chat_model, tmp_path, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "empty.txt").touch()
+    (tmp_path / "long.txt").write_text(TEXT * 5, encoding="utf-8")
+    capsys.readouterr()
+    assert run_command(main, *arguments, "--model", chat_model) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_a_stock_pipeline_decodes_sparsely(chat_model):
+    generator = pipeline("text-generation", str(chat_model), device="cpu")
+    with openattn.apply(generator.model, budget=0.1) as run:
+        generator(TEXT, max_new_tokens=4)
+    assert run.report().sparse_calls == 6
+
+
+def test_bench_gives_a_ratio_to_the_fastest_baseline_of_the_same_run(tmp_path, capsys):
+    rows = torch.randn(2, 4, 3, 600, 64)
+    Recording(torch.randn(4, 9, 128, 64), *rows, 1e5 ** -torch.linspace(0, 1, 32)).save(tmp_path / "recording")
+    options = ["--shape", "1x1k", "--budget", 0.05, "--part", "step", "--device", "cpu", "--json"]
+    assert run_command(main, "bench", "--recording", tmp_path / "recording", *options) == 0
+    (timing,) = json.loads(capsys.readouterr().out)["step"]
+    ours = timing["microseconds"].pop("ours")
+    assert timing["speed_up"] == pytest.approx(min(timing["microseconds"].values()) / ours)
+    assert timing["rows_read"] == pytest.approx(0.05, abs=0.002)
+
+
+@pytest.mark.parametrize("file", sorted((bundled_folder("configs") / "openattn").iterdir()), ids=lambda f: f.stem)
+def test_a_models_id_finds_its_recipe_and_its_geometry(file):
+    recipe = Recipe.load(file.stem, "openattn")
+    assert Recipe.choose(recipe.model, None, "openattn") == recipe
+    geometry = recipe.apply_keywords()["geometry"]
+    assert geometry is None or geometry.header.model == recipe.model

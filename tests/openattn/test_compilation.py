@@ -1,0 +1,27 @@
+import pytest
+import torch
+
+from tests.ahead_of_time import SHARED_BYTES, shared_bytes_by_kernel
+from tests.openattn.synthetic import Decoder
+
+pytest.importorskip("triton")
+
+
+def launch_all(capability):
+    from openattn_plugin.kernels import clustering, join, step
+
+    decoder = Decoder.random(2601, 2600, 0.99, batch=1, kv_heads=1, group=4, size=128, to=[torch.bfloat16])
+    decoder.step()
+    layer, index = decoder.layer, decoder.layer.index
+    state = layer.storage, decoder.is_real, layer.codebook, index
+    clustering.assign_triton(torch.empty(4, 2600, 16), layer.codebook.centroids[0])
+    clustering.cluster_sums_triton(layer.storage.keys, layer.storage.values, index.members, index.starts, index.counts)
+    join.join_triton(*state, lag=0)
+    step.step_triton(decoder.query, decoder.scale, *state, decoder.usage, proxies=True)
+
+
+@pytest.mark.parametrize("capability", [86, 90])
+def test_the_kernels_compile_and_fit_shared_memory(capability):
+    shared = shared_bytes_by_kernel("tests.openattn.test_compilation", capability)
+    assert len(shared) == 10
+    assert max(shared.values()) <= SHARED_BYTES[capability]
