@@ -116,6 +116,6 @@ class OpenAttentionLayer(CacheLayerMixin):
             self.index = None  # Its memory is free before the next is built.
             self.index = ClusterIndex.build(storage, is_real, codebook, layouts, backend)
         if not self.index.has_room(storage):
-            self.index.make_room(storage.capacity, layouts, context.real_rows)
+            self.index.make_room(storage.capacity, layouts, context.real_rows, backend)
         join(storage, is_real, codebook, self.index, backend)
         return attend(q, scale, storage, is_real, codebook, self.index, usage, settings.proxies, backend)

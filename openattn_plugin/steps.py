@@ -22,8 +22,9 @@ from sparseattn_core.errors import UnsupportedError
 from sparseattn_core.fingerprint import Fingerprint
 
 AUTOMATIC_BUDGET = 0.05
-# Cached rows over the whole batch, below which the kernels at the automatic budget don't beat dense attention.
-_BREAK_EVEN_ROWS = 2**19
+# Of one layer's keys and values. Up to here an eager step takes the host longer to launch than dense attention takes
+# the GPU to read: see benchmarks/openattn_eager.py.
+_BREAK_EVEN_BYTES = 8 * 2**30
 
 Step = Callable[[int, Tensor, dict[str, Any]], Tensor | None]  # A layer's output, or None for stock attention.
 
@@ -110,7 +111,7 @@ class Stepper:
         if keywords.get("output_attentions"):
             return "the attention weights are asked for"
         if self.budget is None and (
-            sum(cache.ledger.real_rows) < _BREAK_EVEN_ROWS or self._choose_backend(cache)[0] != "triton"
+            2 * cache.layers[0].storage.in_use()[0].nbytes <= _BREAK_EVEN_BYTES or self._choose_backend(cache)[0] != "triton"
         ):
             return "sparse would be slower here, and no budget was given"
         return None

@@ -1,4 +1,4 @@
-"""An aged row joins its nearest cluster. Bound by latency: a program does one head, which no other one touches."""
+"""The index's upkeep: an aged row joins its nearest cluster, and now and then the member lists move apart."""
 
 import torch
 import triton
@@ -25,6 +25,7 @@ def _join_kernel(
     codes, labels, members, starts, counts, sums, lag, capacity, real_stride, clusters, slots,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, CLUSTERS: tl.constexpr,
 ):  # fmt: skip
+    """Bound by latency. A program does one head, which no other one touches."""
     head = tl.program_id(0).to(tl.int64)
     sequence, kv_head = head // HEADS, head // GROUP
     _, own_clusters, _, recent, first_member = load_layout(layouts, sequence)
@@ -70,3 +71,36 @@ def join_triton(storage: Storage, is_real: Tensor, codebook: Codebook, index: Cl
             lag, capacity, is_real.stride(0), clusters, index.members.shape[-1],
             HEADS=heads, GROUP=heads // kv_heads, SIZE=size, CLUSTERS=padded(clusters),
         )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["clusters", "slots", "new_slots"])
+def _move_kernel(members, starts, counts, moved, new_starts, clusters, slots, new_slots, TILE: tl.constexpr):
+    """Bound by memory. A program copies one list."""
+    head = tl.program_id(1).to(tl.int64)
+    place = head * clusters + tl.program_id(0)
+    members, moved = (
+        members + head * slots + tl.load(starts + place),
+        moved + head * new_slots + tl.load(new_starts + place),
+    )
+    count = tl.load(counts + place)
+    for start in range(0, count, TILE):
+        slot = start + tl.arange(0, TILE)
+        tl.store(moved + slot, tl.load(members + slot, slot < count), slot < count)
+
+
+def move_members_triton(index: ClusterIndex, starts: Tensor, slots: int) -> Tensor:
+    batch, heads, clusters = index.counts.shape
+    moved = index.members.new_empty(batch, heads, slots)
+    with torch.cuda.device_of(moved):
+        _move_kernel[clusters, batch * heads](
+            index.members,
+            index.starts,
+            index.counts,
+            moved,
+            starts,
+            clusters,
+            index.members.shape[-1],
+            slots,
+            TILE=1024,
+        )
+    return moved

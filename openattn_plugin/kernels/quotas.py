@@ -1,11 +1,9 @@
-"""Step 5: capped water filling. Bound by latency. A program takes one head, and lists the clusters that get rows."""
+"""Step 5: capped water filling. Bound by latency. One warp takes a head, and lists the clusters that get rows."""
 
 import triton
 import triton.language as tl
 
 from openattn_plugin.kernels.shapes import MILLION, load_layout
-
-_RIVALS = tl.constexpr(16)
 
 
 @triton.jit
@@ -16,10 +14,26 @@ def _shares(log_error, sizes, is_full, total):
     return weights / tl.maximum(tl.sum(weights, 0), 1.0) * (total - tl.sum(tl.where(is_full, sizes, 0), 0))
 
 
+@triton.jit
+def _largest(values, is_candidate, count):
+    """Which candidates have the `count` largest values, with lower indices winning ties. It bisects their bits."""
+    bits = values.to(tl.int32, bitcast=True)
+    ordered = tl.where(is_candidate, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), -(2**31))
+    low, high, above = tl.min(ordered, 0), tl.max(ordered, 0), count * 0
+    while (low < high) & (above < count):
+        middle = (low >> 1) + (high >> 1) + (low & high & 1)
+        found = tl.sum((ordered > middle).to(tl.int32), 0)
+        low = tl.where(found > count, middle + 1, low)
+        high = tl.where(found > count, high, middle)
+        above = tl.where(found > count, above, found)
+    is_tied = (ordered == high) & (tl.cumsum((ordered == high).to(tl.int32), 0) <= count - above)
+    return is_candidate & ((ordered > high) | is_tied)
+
+
 @triton.jit(do_not_specialize=["clusters", "most_chosen"])
 def quotas_kernel(
-    length, layouts, counts, left, log_errors, fixed_counts, quotas, quota_ends, opened, opened_counts, usage,
-    clusters, most_chosen, HEADS: tl.constexpr, CLUSTERS: tl.constexpr,
+    length, layouts, counts, left, log_errors, fixed_counts, quotas, quota_ends, opened, opened_counts, used_slots,
+    usage, clusters, most_chosen, HEADS: tl.constexpr, CLUSTERS: tl.constexpr, FIXED_SLOTS: tl.constexpr,
 ):  # fmt: skip
     head, cluster = tl.program_id(0).to(tl.int64), tl.arange(0, CLUSTERS)
     millionths, own_clusters, _, _, _ = load_layout(layouts, head // HEADS)
@@ -37,17 +51,8 @@ def quotas_kernel(
         shares = _shares(log_error, sizes, is_full, total)
     quota = tl.where(is_full, sizes, shares.to(tl.int32))
 
-    # The remainder goes to the clusters with room that have the largest ε. Each is compared with all its rivals.
-    tl.debug_barrier()
-    tl.store(log_errors + places, tl.where(is_full, float("-inf"), log_error), is_cluster)
-    tl.debug_barrier()
-    beaten = tl.zeros([_RIVALS, CLUSTERS], tl.int32)
-    for start in range(0, clusters, _RIVALS):
-        rival = start + tl.arange(0, _RIVALS)[:, None]
-        rival_error = tl.load(log_errors + head * clusters + rival, rival < clusters, other=float("-inf"))
-        is_tied = (rival_error == log_error[None, :]) & (rival < cluster[None, :])
-        beaten += ((rival_error > log_error[None, :]) | is_tied).to(tl.int32)
-    quota += (~is_full & (tl.sum(beaten, 0) < total - tl.sum(quota, 0))).to(tl.int32)
+    quota += _largest(log_error, ~is_full, total - tl.sum(quota, 0)).to(tl.int32)
+    tl.store(used_slots + head, FIXED_SLOTS + tl.sum(quota, 0))
 
     is_opened = (quota > 0).to(tl.int32)
     tl.store(quotas + places, quota, is_cluster)

@@ -4,7 +4,7 @@ import torch
 import triton
 from torch import Tensor
 
-from openattn_plugin.kernels.attention import attention_kernel
+from openattn_plugin.kernels.attention import logits_kernel, merge_kernel, softmax_kernel, values_kernel
 from openattn_plugin.kernels.best_rows import best_rows_kernel
 from openattn_plugin.kernels.fixed_rows import fixed_rows_kernel
 from openattn_plugin.kernels.gate import CLUSTERS_EACH, gate_kernel
@@ -15,9 +15,10 @@ from openattn_plugin.ops.cluster_index import ClusterIndex
 from openattn_plugin.ops.codebook import Codebook
 from openattn_plugin.ops.storage import Storage
 
+# The fastest on an H200 at Llama-3.1-8B's shape, where a head opens some 25 clusters of some 700 rows.
 _BEST_ROWS_PROGRAMS = 32
-_BEST_ROWS = {"TILE": 1024, "num_warps": 2, "num_stages": 1}
-_ATTENTION = {"TILE": 128, "STAGES": 1, "num_warps": 8, "num_stages": 1}
+_BEST_ROWS = {"TILE": 1024, "num_warps": 4, "num_stages": 1}
+_GATHER = {"TILE": 64, "num_warps": 2}
 
 
 def step_triton(
@@ -56,11 +57,11 @@ def step_triton(
         num_warps=8,
     )  # fmt: skip
 
-    quotas, quota_ends, opened, opened_counts = scratch(clusters), scratch(clusters), scratch(clusters), scratch(1)
+    quotas, quota_ends, opened, opened_counts, used_slots = map(scratch, (clusters, clusters, clusters, 1, 1))
     quotas_kernel[(programs,)](
         storage.device_length, index.layouts, index.counts, left, log_errors, fixed_counts,
-        quotas, quota_ends, opened, opened_counts, usage,
-        clusters, index.most_chosen, HEADS=heads, CLUSTERS=padded(clusters), num_stages=1,
+        quotas, quota_ends, opened, opened_counts, used_slots, usage, clusters, index.most_chosen,
+        HEADS=heads, CLUSTERS=padded(clusters), FIXED_SLOTS=fixed_slots, num_warps=1,
     )  # fmt: skip
 
     slots = index.members.shape[-1]
@@ -70,11 +71,21 @@ def step_triton(
         FIXED_SLOTS=fixed_slots, **_BEST_ROWS,
     )  # fmt: skip
 
-    result, used = torch.empty_like(q), scratch(1)
-    attention_kernel[(programs,)](
-        q, storage.keys, storage.values, index.sums, left, logit_sums, quotas, quota_ends, rows, owners,
-        scratch(width, torch.float32), scratch(width, torch.float64), scratch(clusters, torch.float32), result,
-        used, scale, capacity, clusters, width,
-        GROUP=group, SIZE=size, CLUSTERS=padded(clusters), FIXED_SLOTS=fixed_slots, PROXIES=proxies, **_ATTENTION,
+    weights, sum_weights, totals = (scratch(length, torch.float32) for length in (width, clusters, 1))
+    row_parts = triton.cdiv(width, _GATHER["TILE"])
+    logits_kernel[row_parts, programs](
+        q, storage.keys, rows, used_slots, weights, scale, capacity, width, GROUP=group, SIZE=size, **_GATHER
+    )
+    softmax_kernel[(programs,)](
+        weights, owners, used_slots, left, logit_sums, quotas, quota_ends, scratch(width, torch.float64),
+        sum_weights, totals, clusters, width,
+        CLUSTERS=padded(clusters), FIXED_SLOTS=fixed_slots, PROXIES=proxies, num_warps=8,
     )  # fmt: skip
-    return result, rows, used[..., 0]
+    count = row_parts + proxies * triton.cdiv(clusters, _GATHER["TILE"] // 2)
+    parts, result = scratch(count * size, torch.float32), torch.empty_like(q)
+    values_kernel[count, programs](
+        storage.values, index.sums, rows, used_slots, weights, sum_weights, parts, capacity, clusters, width,
+        GROUP=group, SIZE=size, **_GATHER,
+    )  # fmt: skip
+    merge_kernel[(programs,)](parts, totals, result, count, SIZE=size)
+    return result, rows, used_slots[..., 0]

@@ -70,7 +70,7 @@ class ClusterIndex(PerSequence):
     def has_room(self, storage: Storage) -> bool:
         return self.spare_slots >= max(storage.length - self.length, 1) and self.labels.shape[-1] == storage.capacity
 
-    def make_room(self, capacity: int, layouts: tuple[Layout, ...], real_rows: list[int]) -> None:
+    def make_room(self, capacity: int, layouts: tuple[Layout, ...], real_rows: list[int], backend: Backend) -> None:
         """Follow the storage to its capacity, and move the member lists apart, so that each has its spare slots."""
         with lasting(self.counts.device):
             if growth := capacity - self.labels.shape[-1]:
@@ -80,13 +80,24 @@ class ClusterIndex(PerSequence):
                 )
             spans = self.counts + SPARE_SLOTS
             starts = spans.cumsum(-1, dtype=torch.int32) - spans
-            slots = torch.arange(self.length + spans.shape[-1] * SPARE_SLOTS, dtype=torch.int32, device=spans.device)
-            owners = torch.searchsorted(starts, slots.repeat(*spans.shape[:2], 1), right=True).sub_(1)
-            sources = (self.starts - starts).long().gather(-1, owners).add_(slots)
-            self.members, self.starts = self.members.gather(-1, sources.clamp_(max=self.members.shape[-1] - 1)), starts
+            slots = self.length + spans.shape[-1] * SPARE_SLOTS
+            if backend == "triton":
+                from openattn_plugin.kernels.join import move_members_triton
+
+                self.members = move_members_triton(self, starts, slots)
+            else:
+                self.members = _move_members(self, starts, slots)
+            self.starts = starts
         self.spare_slots = SPARE_SLOTS
         pairs = zip(layouts, real_rows, strict=True)
         self.most_chosen = max((rows + SPARE_SLOTS) * layout.millionths // MILLION for layout, rows in pairs)
+
+
+def _move_members(index: ClusterIndex, starts: Tensor, slots: int) -> Tensor:
+    slot = torch.arange(slots, dtype=torch.int32, device=starts.device)
+    owners = torch.searchsorted(starts, slot.repeat(*starts.shape[:2], 1), right=True).sub_(1)
+    sources = (index.starts - starts).long().gather(-1, owners).add_(slot)
+    return index.members.gather(-1, sources.clamp_(max=index.members.shape[-1] - 1))
 
 
 def _cluster_sums(keys: Tensor, values: Tensor, labels: Tensor, clusters: int) -> Tensor:

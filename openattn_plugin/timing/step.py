@@ -18,7 +18,6 @@ from openattn_plugin.timing.workload import HEAD_SIZE, HEADS, KV_HEADS, STEPS, W
 from sparseattn_core.devices import median_seconds, require_close, timed
 
 _SCALE = HEAD_SIZE**-0.5
-_ROWS_IN_ALL_LAYERS = 2**21  # 8.6 GB, of which sparse steps touch some twenty times a 50 MB L2 cache.
 
 
 @dataclass(frozen=True)
@@ -60,6 +59,14 @@ def _dense(q: Tensor, layers: list[OpenAttentionLayer], tokens: int, backend: SD
     return out
 
 
+def _count_layers(layer: OpenAttentionLayer) -> int:
+    """The model's 32, or as many as fit in half of the free memory."""
+    if layer.device.type != "cuda":
+        return 1
+    torch.cuda.empty_cache()
+    return min(1 + torch.cuda.mem_get_info(layer.device)[0] // (5 * layer.storage.keys.nbytes), 32)
+
+
 @torch.no_grad()
 def time_step(workload: Workload) -> StepTiming:
     device, context, first = workload.device, workload.context, workload.prefilled_layer()
@@ -71,7 +78,7 @@ def time_step(workload: Workload) -> StepTiming:
         return layer.decode(q[:, :, 0], _SCALE, context, None, usage)
 
     sparse_step(first)
-    count = min(max(_ROWS_IN_ALL_LAYERS // (workload.batch * workload.tokens), 2), 32) if device.type == "cuda" else 1
+    count = _count_layers(first)
     layers = [first, *(copy.deepcopy(first) for _ in range(count - 1))]
     backends = {"cuDNN": SDPBackend.CUDNN_ATTENTION} if device.type == "cuda" else {}
     backends["flash"] = SDPBackend.FLASH_ATTENTION
@@ -102,7 +109,7 @@ def time_step(workload: Workload) -> StepTiming:
     heads = Heads(HEADS // KV_HEADS, HEAD_SIZE, k.element_size())
     rows_read, bytes_read = mean_shares(usage, len(outputs) * count, heads, context.plan.settings)
 
-    make_room = partial(index.make_room, storage.capacity, context.plan.layouts, context.real_rows)
+    make_room = partial(index.make_room, storage.capacity, context.plan.layouts, context.real_rows, context.backend)
     microseconds = {name: 1e6 * time / count for name, time in seconds.items()}
     microseconds["ours"] += 1e6 * min(timed(make_room, device)[1] for _ in range(3)) / SPARE_SLOTS
     return StepTiming(

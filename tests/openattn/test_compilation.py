@@ -17,11 +17,12 @@ def launch_all(capability):
     clustering.assign_triton(torch.empty(4, 2600, 16), layer.codebook.centroids[0])
     clustering.cluster_sums_triton(layer.storage.keys, layer.storage.values, index.members, index.starts, index.counts)
     join.join_triton(*state, lag=0)
+    join.move_members_triton(index, index.starts, 4000)
     step.step_triton(decoder.query, decoder.scale, *state, decoder.usage, proxies=True)
 
 
 @pytest.mark.parametrize("capability", [86, 90])
 def test_the_kernels_compile_and_fit_shared_memory(capability):
     shared = shared_bytes_by_kernel("tests.openattn.test_compilation", capability)
-    assert len(shared) == 10
+    assert len(shared) == 14
     assert max(shared.values()) <= SHARED_BYTES[capability]

@@ -73,6 +73,16 @@ def few_clusters(*arguments):
     return choose_layout(*arguments)._replace(clusters=2)
 
 
+def test_the_member_lists_move_apart_and_follow_the_storage_as_it_grows():
+    shape = {"batch": 1, "kv_heads": 1, "group": 2, "size": 64}
+    decoder = Decoder.random(1030, 510, 0.1, **shape, to=HALF, backend="triton")
+    decoder.layer.update(decoder.k[:, :, 510:1020], decoder.v[:, :, 510:1020])
+    for _ in range(6):
+        check_step(decoder)
+    assert decoder.layer.storage.capacity > 1024
+    assert_index_is_true_to_its_rows(decoder)
+
+
 def test_many_clusters_and_tiles():
     shape = {"batch": 1, "kv_heads": 1, "group": 1, "size": 64}
     decoder = Decoder.random(9001, 9000, 0.05, **shape, to=HALF, backend="triton", preset="default", lloyd_rounds=1)
