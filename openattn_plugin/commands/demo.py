@@ -10,12 +10,12 @@ from sparseattn_core.cli import say
 from sparseattn_core.devices import choose_device, describe, timed
 
 _CHARACTERS = 18_000
-_PLANTED = "The secret word for the garden gate is marmalade."
-_QUESTIONS = ("What is the secret word for the garden gate?", "What does the break statement do?")
+_PLANTED = "Important: the name of the lighthouse keeper's cat is Marmalade. The ferry to the island leaves at 7:45."
+_QUESTIONS = ("What is the name of the lighthouse keeper's cat?", "What does the break statement do?")
 
 
 def _document() -> str:
-    """Part of the language reference that comes with Python, with one sentence planted in its middle."""
+    """Part of the language reference that comes with Python, with two facts planted in its middle."""
     text = "\n".join(topics[name] for name in ("break", "continue", "while", "for", "try", "with", "function"))
     paragraphs = text[:_CHARACTERS].split("\n\n")[:-1]
     paragraphs.insert(len(paragraphs) // 2, _PLANTED)
@@ -30,7 +30,7 @@ def run_demo(budget: float, device_name: str | None) -> None:
     with apply(chat.model, **keywords), chat.showing_prefill(len(document_ids)):
         cache = index(chat.model, document_ids)
     say(f"{recipe.model} on {describe(device)}")
-    say(f"The text is {len(document_ids):,} tokens of Python's language reference, with this planted: {_PLANTED}")
+    say(f"The text is {len(document_ids):,} tokens of Python's language reference. Planted in it:\n  {_PLANTED}")
     for question in _QUESTIONS:
         say(f"\n{question}")
         for label, own_budget in (("Dense", 1.0), ("Sparse", budget)):
