@@ -111,7 +111,8 @@ class Stepper:
         if keywords.get("output_attentions"):
             return "the attention weights are asked for"
         if self.budget is None and (
-            2 * cache.layers[0].storage.in_use()[0].nbytes <= _BREAK_EVEN_BYTES or self._choose_backend(cache)[0] != "triton"
+            2 * cache.layers[0].storage.in_use()[0].nbytes <= _BREAK_EVEN_BYTES
+            or self._choose_backend(cache)[0] != "triton"
         ):
             return "sparse would be slower here, and no budget was given"
         return None

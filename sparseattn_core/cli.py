@@ -1,5 +1,6 @@
 """What the two commands share: options, progress, tables and error reporting. It imports no torch."""
 
+import io
 import re
 import sys
 from collections.abc import Iterable
@@ -29,6 +30,8 @@ def make_app(description: str) -> typer.Typer:
 
 
 def run_app(app: typer.Typer) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A finished answer is not lost to a terminal that lacks its letters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except InputError as error:

@@ -1,11 +1,14 @@
 """A diffusion model's recipe, and the command-line options that override it."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveInt, StrictBool
 
 from sparseattn_core.recipes import BaseRecipe, DtypeName
 from sparseattn_core.schema import Schema, Share
+
+# A number in quotes is still a number.
+_SchedulerValue = Annotated[StrictBool | int | float | bool | str | None, Field(union_mode="left_to_right")]
 
 
 class Generation(Schema):
@@ -32,7 +35,7 @@ class Recipe(BaseRecipe):
     dtype: DtypeName = "bfloat16"
     vae_dtype: DtypeName = "float32"
     offload: Literal["none", "model"] = "none"
-    scheduler: dict[str, Any] = Field(default_factory=dict)
+    scheduler: dict[str, _SchedulerValue] = Field(default_factory=dict)
     generation: Generation = Generation()
     fps: PositiveInt = 16
     method: dict[str, Any] = Field(default_factory=dict)

@@ -74,3 +74,9 @@ def test_small_wan_is_a_stock_pipeline_within_15_mb_that_its_masks_fit():
         latents = pipe("a cat", **size, num_inference_steps=1, guidance_scale=1.0, output_type="latent").frames
     assert latents.shape == torch.Size([1, 16, 9, 40, 56])
     assert (run.report().sparse_calls, run.report().dense_calls) == (6, 0)
+
+
+def test_a_quoted_number_in_a_recipes_scheduler_is_a_number(tmp_path):
+    (tmp_path / "r.yaml").write_text("model: m\nscheduler: {flow_shift: '2.5', solver_type: bh1, thresholding: false}")
+    expected = {"flow_shift": 2.5, "solver_type": "bh1", "thresholding": False}
+    assert Recipe.load(tmp_path / "r.yaml", "sinksparse").scheduler == expected
