@@ -37,7 +37,7 @@ def compare(recording: Recording, budget: float, dtype: torch.dtype, steps: int)
         layer.observe(q[:, :, :-steps], positions[:, -q.shape[2] : -steps], is_real, recording.frequencies)
         for step in range(-steps, 0):
             rows, query = layer.update(k[:, :, step, None], v[:, :, step, None]), q[:, :, step]
-            outputs[backend].append(layer.decode(query, scale, context, None, usage))
+            outputs[backend].append(layer.decode(query, scale, context, usage))
             if backend == "triton":
                 state = layer.storage, is_real, layer.codebook, layer.index
                 outputs["same index"].append(attend(query, scale, *state, usage, True, "torch"))

@@ -37,6 +37,8 @@ class Adapter:
         if self.model is None:
             raise UnsupportedError(f"{type(wrapped).__name__} is not a transformers model. Give the model itself.")
         require_supported(self.model.config)
+        if getattr(getattr(wrapped, "active_peft_config", None), "peft_type", None) == "PREFIX_TUNING":
+            raise UnsupportedError("Prefix tuning is not supported, since peft fills a cache of its own.")
         self.decoder = self.model.base_model
         self.attentions = [layer.self_attn for layer in self.decoder.layers]
         self.parameter_names = list(inspect.signature(type(self.decoder).forward).parameters)[1:]

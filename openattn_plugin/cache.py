@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import Cache
 
 from openattn_plugin.adapter import Adapter
+from openattn_plugin.geometry import Geometry
 from openattn_plugin.index_file import Contents, load_index, save_index
 from openattn_plugin.layer import OpenAttentionLayer, Plan
 from openattn_plugin.ledger import UNKNOWN_TOKEN, Ledger
@@ -18,6 +19,10 @@ from sparseattn_core.errors import InputError, MismatchError
 from sparseattn_core.fingerprint import Fingerprint
 
 _LOOSE_TOKENS = 8  # So many last tokens of a document may merge with the question when they are tokenised together.
+
+
+def _all_within(counts: list[int], limits: list[int]) -> bool:
+    return all(count <= limit for count, limit in zip(counts, limits, strict=False))
 
 
 class OpenAttentionCache(Cache):
@@ -31,8 +36,9 @@ class OpenAttentionCache(Cache):
         self.fingerprint: Fingerprint | None = None
         self.document_tokens = 0  # Above 0 in an index: every input must begin with these.
         self.prompt_rows: list[int] | None = None  # Each sequence's real rows when its geometry was settled.
-        self.has_custom_mask = False
-        self.input_tokens: int | None = None  # The length of `generate()`'s input, until its first forward call.
+        self.custom_mask_start: int | None = None  # The first row that came with a mask that the ledger can't hold.
+        self.input_tokens = 0  # During `generate()`, the length of its input, all of which is prefill.
+        self._geometry: Geometry | None = None  # The one that the layers are known to have.
 
     @property
     def token_ids(self) -> Tensor:
@@ -55,25 +61,39 @@ class OpenAttentionCache(Cache):
         pairs = zip(self.ledger.real_rows, self.prompt_rows or self.ledger.real_rows, strict=True)
         return Plan(settings, tuple(choose_layout(rows, prompt_rows, budget, settings) for rows, prompt_rows in pairs))
 
+    def use_geometry(self, geometry: Geometry) -> None:
+        """It replaces the static moment from the prompt, so an index carries it along."""
+        if geometry is not self._geometry:
+            for layer, moment in zip(self.layers, geometry.moments, strict=True):
+                layer.use_static_moment(moment)
+            self._geometry = geometry
+
     def forget_clusters(self) -> None:
-        """What follows is a new prompt, whose queries decide the clusters. A document keeps its own."""
+        """What follows is a new prompt. Only clusters that were fitted to a document alone are kept."""
+        if not self.document_tokens:
+            self.prompt_rows = self._geometry = None
+        keeps_codebooks = self.prompt_rows is not None and _all_within(self._fitted_rows(), self.prompt_rows)
         for layer in self.layers:
-            layer.index = None
-            if not self.document_tokens:
-                layer.codebook = self.prompt_rows = None
+            layer.index, layer.codebook = None, layer.codebook if keeps_codebooks else None
+
+    def _fitted_rows(self) -> list[int]:
+        plan = self.layers[0].plan if self.layers and self.layers[0].codebook else None
+        return [layout.fitted_rows for layout in plan.layouts] if plan else []
 
     def rewind_to(self, token_ids: Tensor, mask: Tensor | None, copies: int) -> None:
         """Keep what `token_ids` begins with, short of its last token, in `copies` of each of its sequences."""
-        lengths, sequences = self.ledger.shared_prefixes(token_ids, mask).max(-1)
+        shared = self.ledger.shared_prefixes(token_ids, mask)
+        lengths, sequences = shared.max(-1)
         length = int(lengths.min())
         if length < self._fixed_tokens():
             raise MismatchError(
                 f"The input does not begin with the indexed document: they part at token {length} of "
-                f"{self.document_tokens}. Put the whole document before the question, or index this one."
+                f"{self.document_tokens}. Put the whole document first, then any padding, then the question."
             )
-        if len(lengths) == len(self.ledger.token_ids):  # Equal prompts would all have chosen the first.
-            own = torch.arange(len(lengths), device=lengths.device)
-            sequences = own.where(self.ledger.shared_prefixes(token_ids, mask).diagonal() >= length, sequences)
+        if shared.amax(0).min() < self._fixed_tokens():
+            raise MismatchError("The index holds several documents. Give a batch with a question on each of them.")
+        if len(shared) == shared.shape[1]:  # Equal prompts would all have chosen the first.
+            sequences = torch.arange(len(shared), device=shared.device).where(shared.diagonal() >= length, sequences)
         self.truncate(min(length, token_ids.shape[1] - 1))
         self.forget_clusters()
         self.batch_select_indices(sequences.repeat_interleave(copies))
@@ -90,7 +110,11 @@ class OpenAttentionCache(Cache):
                 layer.truncate(length)
             if length < self._fixed_tokens() - 1:
                 self.document_tokens = 0
-            if any(rows < then for rows, then in zip(self.ledger.real_rows, self.prompt_rows or (), strict=False)):
+            if self.custom_mask_start is not None and length <= self.custom_mask_start:
+                self.custom_mask_start = None
+            if not all(
+                _all_within(rows, self.ledger.real_rows) for rows in (self.prompt_rows or [], self._fitted_rows())
+            ):
                 self.forget_clusters()
 
     def crop(self, tokens_to_remove: int) -> None:
@@ -100,7 +124,7 @@ class OpenAttentionCache(Cache):
 
     def reset(self) -> None:
         self.layers, self.ledger, self.fingerprint = [], Ledger(), None
-        self.document_tokens, self.prompt_rows, self.has_custom_mask = 0, None, False
+        self.document_tokens, self.prompt_rows, self.custom_mask_start, self._geometry = 0, None, None, None
 
     def batch_select_indices(self, indices: Tensor) -> None:
         if not self.ledger.length:
@@ -121,7 +145,8 @@ class OpenAttentionCache(Cache):
 
     def save(self, path: str | Path, overwrite: bool = False) -> None:
         """Write the keys, the values and the cluster index."""
-        if self.fingerprint is None or self.has_custom_mask or not all(layer.has_queries for layer in self.layers):
+        is_plain = self.custom_mask_start is None and all(layer.has_queries for layer in self.layers)
+        if self.fingerprint is None or not is_plain:
             raise InputError("This cache holds no prompt that the plugin has read. Make one with `openattn.index`.")
         contents = Contents(self.fingerprint, self.ledger, self.layers, self.document_tokens, self.prompt_rows)
         save_index(path, contents, overwrite)

@@ -1,30 +1,15 @@
 """Stock `generate()` with our cache. It makes its own before any forward hook runs, so it has to be wrapped."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 from openattn_plugin.adapter import CACHE_KEYWORDS
 from openattn_plugin.cache import OpenAttentionCache
 from openattn_plugin.steps import Stepper
+from sparseattn_core.errors import InputError
 
 
-def wrap_generate(generate: Callable[..., Any], current_stepper: Callable[[], Stepper | None]) -> Callable[..., Any]:
-    @functools.wraps(generate)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if (stepper := current_stepper()) is None:
-            return generate(*args, **kwargs)
-        kwargs = _with_cache(stepper, args, kwargs)
-        try:
-            return generate(*args, **kwargs)
-        finally:
-            if isinstance(cache := kwargs.get(stepper.adapter.cache_keyword), OpenAttentionCache):
-                cache.input_tokens = None
-
-    return wrapper
-
-
-def _with_cache(stepper: Stepper, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def generate_with_cache(generate: Callable[..., Any], stepper: Stepper, *args: Any, **kwargs: Any) -> Any:
     keywords = dict(zip(("inputs", "generation_config"), args, strict=False)) | kwargs
 
     def option(name: str) -> Any:
@@ -36,16 +21,36 @@ def _with_cache(stepper: Stepper, args: tuple[Any, ...], kwargs: dict[str, Any])
     if cache is None and option("use_cache") is not False and option("cache_implementation") is None:
         cache = OpenAttentionCache()
     if not isinstance(cache, OpenAttentionCache):
-        return kwargs
+        return generate(*args, **kwargs)
 
     stepper.adopt(cache)
+    input_tokens = _rewind(cache, keywords, copies=max(option("num_beams") or 1, option("num_return_sequences") or 1))
+    kwargs = {name: value for name, value in kwargs.items() if name not in CACHE_KEYWORDS}
+    kwargs[stepper.adapter.cache_keyword] = cache
+    if option("use_cache") is False:  # As many fine-tunes are saved. Each step would append the whole input again.
+        kwargs["use_cache"] = True
+    if option("prefill_chunk_size") and cache.get_seq_length() and stepper.adapter.cache_keyword != "cache":
+        kwargs["prefill_chunk_size"] = input_tokens  # Older releases cut the cached tokens into chunks too.
+    cache.input_tokens = input_tokens
+    try:
+        return generate(*args, **kwargs)
+    finally:
+        cache.input_tokens = 0
+
+
+def _rewind(cache: OpenAttentionCache, keywords: dict[str, Any], copies: int) -> int:
+    """Make the cache a prefix of the input, and give the input's whole length."""
     token_ids = keywords.get("input_ids") if keywords.get("inputs") is None else keywords["inputs"]
-    mask = keywords.get("attention_mask")
-    others = {name: value for name, value in kwargs.items() if name not in CACHE_KEYWORDS}
-    # With a longer mask, transformers takes the ids for the new tokens alone.
-    if cache.get_seq_length() and token_ids is not None and (mask is None or mask.shape == token_ids.shape):
-        cache.rewind_to(token_ids, mask, copies=max(option("num_beams") or 1, option("num_return_sequences") or 1))
-        cache.input_tokens = token_ids.shape[1] if keywords.get("inputs_embeds") is None else None
-        if (option("prefill_chunk_size") or 0) >= token_ids.shape[1] - cache.get_seq_length():
-            others["prefill_chunk_size"] = token_ids.shape[1]  # One chunk, whether or not it has the cached tokens.
-    return {**others, stepper.adapter.cache_keyword: cache}
+    embeddings, mask = keywords.get("inputs_embeds"), keywords.get("attention_mask")
+    if token_ids is None or embeddings is not None:
+        if cache.document_tokens:
+            raise InputError("An index is matched to its input by token ids. Give input_ids, and no inputs_embeds.")
+        return 0 if embeddings is None else embeddings.shape[1]
+    length = token_ids.shape[1] if mask is None else mask.shape[1]
+    if cache.get_seq_length():
+        if length > token_ids.shape[1]:  # With a longer mask, transformers takes the ids for the new tokens alone.
+            cache.truncate(length - token_ids.shape[1])
+            cache.forget_clusters()
+        else:
+            cache.rewind_to(token_ids, mask, copies)
+    return length

@@ -1,6 +1,8 @@
 """Switching OpenAttention on and off, and indexing a document."""
 
+import functools
 import weakref
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
@@ -10,7 +12,7 @@ from torch import Tensor
 
 from openattn_plugin.adapter import Adapter, empty_like_output
 from openattn_plugin.cache import OpenAttentionCache
-from openattn_plugin.generation import wrap_generate
+from openattn_plugin.generation import generate_with_cache
 from openattn_plugin.geometry import Geometry
 from openattn_plugin.ops.layout import READ_ALL
 from openattn_plugin.ops.settings import Settings
@@ -33,15 +35,26 @@ class _Patch:
             self._undo.callback(route(attention))
         if hasattr(model := adapter.model, "generate"):
             own_generate = vars(model).get("generate")
-            model.generate = wrap_generate(model.generate, lambda: self.steppers[-1] if self.steppers else None)
+            model.generate = functools.update_wrapper(functools.partial(self._generate, model.generate), model.generate)
             if own_generate:
                 self._undo.callback(setattr, model, "generate", own_generate)
             else:
                 self._undo.callback(delattr, model, "generate")
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Patch":
+        """No run could end on a copy of the model, so the copy is stock."""
+        idle = object.__new__(_Patch)
+        idle.steppers = []
+        return idle
+
     @torch.compiler.disable
-    def _before_forward(self, decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        return (), self.steppers[-1].prepare(args, kwargs)
+    def _before_forward(self, decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
+        return ((), self.steppers[-1].prepare(args, kwargs)) if self.steppers else None
+
+    def _generate(self, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not self.steppers:
+            return generate(*args, **kwargs)
+        return generate_with_cache(generate, self.steppers[-1], *args, **kwargs)
 
     def leave(self, stepper: Stepper) -> None:
         if stepper in self.steppers:
@@ -113,13 +126,18 @@ def apply(
 @torch.no_grad()
 def prefill(model: Any, prompt: Tensor | list[int], attention_mask: Tensor | None = None) -> OpenAttentionCache:
     """Read token ids, (tokens,) or (batch, tokens), into a new cache, inside `apply`. No logits are made."""
+    if not isinstance(prompt, Tensor | list | tuple):
+        raise InputError(f"Give token ids, as a tensor or a list, not a {type(prompt).__name__}.")
     adapter, token_ids = Adapter(model), torch.atleast_2d(torch.as_tensor(prompt))
     if token_ids.ndim != 2 or not token_ids.numel() or token_ids.is_floating_point():
         raise InputError(
             f"Give token ids, (tokens,) or (batch, tokens), not {token_ids.dtype} {list(token_ids.shape)}."
         )
+    if token_ids.min() < 0 or token_ids.max() >= adapter.model.config.vocab_size:
+        raise InputError("A token id is outside the model's vocabulary. Use the model's own tokenizer.")
     inputs = {"input_ids": token_ids}
     if attention_mask is not None:  # Positions as `generate()` counts them.
+        attention_mask = torch.atleast_2d(attention_mask)
         inputs |= {"attention_mask": attention_mask, "position_ids": (attention_mask.cumsum(-1) - 1).clamp(min=0)}
     device = empty_like_output(adapter.decoder.embed_tokens).device
     cache = OpenAttentionCache()
@@ -135,6 +153,6 @@ def index(model: Any, document_ids: Tensor | list[int], attention_mask: Tensor |
     cache.document_tokens, cache.prompt_rows = cache.ledger.length, cache.ledger.real_rows
     context, _ = stepper.context(cache)
     if stepper.budget != 1 and any(layout != READ_ALL for layout in context.plan.layouts):
-        for n, layer in enumerate(cache.layers):
-            layer.fit(context, stepper.static_moment(n))
+        for layer in cache.layers:
+            layer.fit(context)
     return cache

@@ -11,6 +11,7 @@ from openattn_plugin.ops.codebook import Codebook
 from openattn_plugin.ops.layout import Layout
 from openattn_plugin.ops.queries import QueryMemory
 from openattn_plugin.ops.settings import Settings
+from openattn_plugin.ops.state import lasting
 from openattn_plugin.ops.step import attend, join
 from openattn_plugin.ops.storage import Storage
 from sparseattn_core.backends import Backend
@@ -57,6 +58,8 @@ class OpenAttentionLayer(CacheLayerMixin):
             self.lazy_initialization(key_states, value_states)
         self.storage.append(key_states, value_states)
         self.keys, self.values = self.storage.in_use()
+        if self.keys.requires_grad and torch.is_grad_enabled():  # Autograd keeps these, and the storage will change.
+            return self.keys.clone(), self.values.clone()
         return self.keys, self.values
 
     def get_seq_length(self) -> int:
@@ -91,13 +94,19 @@ class OpenAttentionLayer(CacheLayerMixin):
             self.queries, self.has_queries = QueryMemory.empty(q), True
         self.queries.observe(q, positions.to(q.device), is_real[:, : self.storage.length].to(q.device), frequencies)
 
-    def fit(self, context: Context, static_moment: Tensor | None) -> Codebook:
+    def use_static_moment(self, moment: Tensor) -> None:
+        with lasting(self.device):
+            moment_sum = moment.to(self.queries.moment_sum) * self.queries.count[:, None, None, None]
+        if not torch.equal(moment_sum, self.queries.moment_sum):
+            self.queries.moment_sum, self.codebook = moment_sum, None
+
+    def fit(self, context: Context) -> Codebook:
         """The codebook for the context's plan, fitted now if need be."""
         if self.codebook is None or self.plan != context.plan:
             self.codebook = self.index = None
 
             def geometry(sequence: int, rows: int) -> Tensor:
-                return self.queries.geometry(sequence, rows, context.frequencies, static_moment)
+                return self.queries.geometry(sequence, rows, context.frequencies)
 
             is_real, heads = context.is_real[:, : self.storage.length].to(self.device), self.queries.question.shape[1]
             settings, layouts = context.plan
@@ -108,9 +117,9 @@ class OpenAttentionLayer(CacheLayerMixin):
         return self.codebook
 
     @torch.no_grad()
-    def decode(self, q: Tensor, scale: float, context: Context, static_moment: Tensor | None, usage: Tensor) -> Tensor:
+    def decode(self, q: Tensor, scale: float, context: Context, usage: Tensor) -> Tensor:
         """Sparse attention for the last row's queries (batch, heads, head size)."""
-        storage, codebook, is_real = self.storage, self.fit(context, static_moment), context.is_real.to(self.device)
+        storage, codebook, is_real = self.storage, self.fit(context), context.is_real.to(self.device)
         (settings, layouts), backend = context.plan, context.backend
         if self.index is None or storage.length - self.index.length > SPARE_SLOTS:
             self.index = None  # Its memory is free before the next is built.

@@ -27,7 +27,7 @@ def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any
         out = step(module.layer_idx, query, kwargs)
         if out is not None:
             return out[:, None], None
-    stock = module.config.stock_module()
+    stock = module.config.stock_module
     attend = ALL_ATTENTION_FUNCTIONS.get_interface(stock.config._attn_implementation, eager_attention_forward)
     with sdpa_kernel(_DECODE_BACKENDS) if query.is_cuda and query.shape[2] == 1 else nullcontext():
         return attend(stock, query, key, value, mask, **kwargs)
@@ -40,6 +40,6 @@ def route(attention: Any) -> Callable[[], None]:
     """Route one attention module, and give the function that undoes it."""
     stock, config = copy.copy(attention), copy.copy(attention.config)
     config._attn_implementation = _NAME
-    config.stock_module = lambda: stock  # Stock attention functions read their own name from the module's config.
+    config.stock_module = stock  # Stock attention functions read their own name from the module's config.
     attention.config = config
     return partial(setattr, attention, "config", stock.config)

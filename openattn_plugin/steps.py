@@ -64,8 +64,11 @@ class Stepper:
             token_ids = embeddings.new_full(embeddings.shape[:2], UNKNOWN_TOKEN, dtype=torch.int64)
         self.adopt(cache)
         if mask is not None and getattr(mask, "ndim", None) != 2:
-            cache.has_custom_mask, mask = True, None
-        is_decoding = token_ids.shape[1] == 1 and cache.ledger.length > 0 and cache.layers[-1].has_queries
+            mask = None
+            if cache.custom_mask_start is None:
+                cache.custom_mask_start = cache.ledger.length
+        is_past_prompt = cache.ledger.length >= max(cache.input_tokens, 1) and cache.layers[-1].has_queries
+        is_decoding = token_ids.shape[1] == 1 and is_past_prompt
         if is_decoding and cache.prompt_rows is None:
             cache.prompt_rows = cache.ledger.real_rows
         cache.ledger.append(token_ids, mask)
@@ -96,17 +99,16 @@ class Stepper:
 
     def context(self, cache: OpenAttentionCache) -> tuple[Context, str | None]:
         """What the layers need for a sparse step now, and why it doesn't run on Triton, if it doesn't."""
+        if self.geometry is not None:
+            cache.use_geometry(self.geometry)
         backend, reason = self._choose_backend(cache)
         plan, ledger = cache.plan(self.budget or AUTOMATIC_BUDGET, self.settings), cache.ledger
         return Context(plan, ledger.is_real, ledger.real_rows, self.adapter.frequencies, backend), reason
 
-    def static_moment(self, layer: int) -> Tensor | None:
-        return None if self.geometry is None else self.geometry.moments[layer]
-
     def _reason_for_dense(self, cache: OpenAttentionCache, keywords: dict[str, Any]) -> str | None:
         if self.budget == 1:
             return "the budget is 1"
-        if cache.has_custom_mask:
+        if cache.custom_mask_start is not None:
             return "the attention mask is a custom one"
         if keywords.get("output_attentions"):
             return "the attention weights are asked for"
@@ -136,7 +138,7 @@ class Stepper:
     ) -> Tensor:
         own = cache.layers[layer]
         usage = self.tally.count_sparse(q, own.storage.keys, context.backend, reason)
-        out = own.decode(q[:, :, 0], kwargs["scaling"], context, self.static_moment(layer), usage)
+        out = own.decode(q[:, :, 0], kwargs["scaling"], context, usage)
         if q.requires_grad:
             out.requires_grad_().register_hook(_refuse_gradient)
         return out
@@ -144,8 +146,8 @@ class Stepper:
 
 def _skip_cached_tokens(cache: OpenAttentionCache, keywords: dict[str, Any]) -> None:
     """Assisted decoding begins with the whole input, whatever the cache holds, as does 5.17's chunked prefill."""
-    whole, cache.input_tokens = cache.input_tokens, None
-    if whole is not None and keywords["input_ids"].shape[1] >= whole:
+    token_ids = keywords.get("input_ids")
+    if token_ids is not None and cache.ledger.length < cache.input_tokens <= token_ids.shape[1]:
         for name in ("input_ids", "position_ids"):
             if keywords.get(name) is not None:
                 keywords[name] = keywords[name][:, cache.ledger.length :]

@@ -30,7 +30,7 @@ HeaderT = TypeVar("HeaderT", bound=Header)
 
 def save_artifact(path: str | Path, header: Header, tensors: dict[str, Tensor], overwrite: bool) -> None:
     """Write the file whole. If that fails, the work is kept in a temporary folder, which the error names."""
-    path = Path(path).expanduser()
+    path = Path(path)
     metadata = {"kind": header.kind, "format_version": str(header.format_version), "header": header.model_dump_json()}
     tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
     try:
@@ -91,7 +91,7 @@ def _local_file(source: str | Path) -> Path:
             return Path(huggingface_hub.hf_hub_download(repo_id, filename, revision=revision))
         except (OSError, ValueError) as error:
             raise ArtifactError(f"Can't fetch {source}: {' '.join(str(error).split())}") from None
-    path = Path(source).expanduser()
+    path = Path(str(source)).expanduser()
     if not path.is_file():
         raise ArtifactError(f"There is no file {source}. Give a path, or hf://owner/repo/file for one on the Hub.")
     return path

@@ -11,6 +11,7 @@ from sparseattn_core.errors import InputError
 
 def prepare_output(path: Path, overwrite: bool) -> None:
     """Make the folder and prove that the file can be written, so that long work isn't done in vain."""
+    path = path.expanduser()
     try:
         if path.is_dir():
             raise InputError(f"{path} is a folder. Name a file.")
@@ -25,6 +26,7 @@ def prepare_output(path: Path, overwrite: bool) -> None:
 @contextmanager
 def whole_file(path: Path) -> Iterator[Path]:
     """A draft path that takes the place of `path` once the block has finished without an error."""
+    path = path.expanduser()
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".writing-") as folder:
         draft = Path(folder) / path.name
         draft.touch()

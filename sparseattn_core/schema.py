@@ -1,5 +1,6 @@
 """Validation of settings, recipes and file headers, with one-line errors."""
 
+from numbers import Real
 from typing import Annotated, Any, Self
 
 import pydantic
@@ -30,5 +31,5 @@ class Schema(pydantic.BaseModel):
 
 
 def require_share(name: str, value: float) -> None:
-    if not 0 < value <= 1:
-        raise InputError(f"{name} must be above 0 and at most 1, not {value}.")
+    if not isinstance(value, Real) or not 0 < value <= 1:
+        raise InputError(f"{name} must be above 0 and at most 1, not {value!r}.")

@@ -11,7 +11,7 @@ MAX_TEXT_BYTES = 64 * 2**20
 def read_text(path: Path) -> str:
     """A UTF-8, UTF-16 or UTF-32 file, without its byte-order mark and with Unix line ends."""
     try:
-        with path.open("rb") as file:
+        with path.expanduser().open("rb") as file:
             data = file.read(MAX_TEXT_BYTES + 1)
         if len(data) > MAX_TEXT_BYTES:
             raise InputError(f"{path} is over the limit of {MAX_TEXT_BYTES // 2**20} MiB for a text file.")

@@ -34,7 +34,7 @@ def _parse_shape(text: str, budget: float, settings: Settings) -> tuple[int, int
 
 def _recording(path: Path | None, device: torch.device) -> Recording:
     if path is not None:
-        if path.exists():
+        if path.expanduser().exists():
             return Recording.load(path)
         prepare_output(path, overwrite=False)
     chat = Chat(Recipe.load("smollm2-135m", "openattn"), device)

@@ -94,7 +94,8 @@ class Chat:
                 bars.advance(bar)
                 return scores
 
-            options = {"do_sample": False, "logits_processor": [advance], Adapter(self.model).cache_keyword: cache}
+            options = {"do_sample": False, "use_cache": True, "logits_processor": [advance]}
+            options[Adapter(self.model).cache_keyword] = cache
             output = self.model.generate(
                 inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=limit, **options
             )

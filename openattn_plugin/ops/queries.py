@@ -58,10 +58,10 @@ class QueryMemory(PerSequence):
             self.question = real_queries(ranks).where(ranks[:, None, :, None] >= 0, self.question.gather(2, older))
             self.position_offset = (positions.amax(-1) + 1 - is_real.sum(-1)).to(self.count.dtype)
 
-    def geometry(self, sequence: int, rows: int, frequencies: Tensor, static: Tensor | None) -> Tensor:
-        """M (heads, head size, head size) for the queries after `rows` real rows. `static` is a calibrated moment."""
+    def geometry(self, sequence: int, rows: int, frequencies: Tensor) -> Tensor:
+        """M (heads, head size, head size) for the queries after `rows` real rows."""
         count = self.count[sequence].clamp(min=1)
-        static = self.moment_sum[sequence] / count if static is None else static.to(self.moment_sum)
+        static = self.moment_sum[sequence] / count
         positions = self.position_offset[sequence] + rows + torch.arange(-QUESTION_TOKENS, _WINDOW, device=count.device)
         question = rotate(self.question[sequence], positions[:QUESTION_TOKENS], frequencies)
         question_moment = question.mT @ question / count.clamp(max=QUESTION_TOKENS)

@@ -36,7 +36,7 @@ class Storage:
             self.keys = self._grown(self.keys, capacity_for(end))
             self.values = self._grown(self.values, capacity_for(end))
         for stored, new in ((self.keys, keys), (self.values, values)):
-            if new.shape[2] == 1:
+            if new.shape[2] == 1 and not new.requires_grad:
                 stored.index_copy_(2, self.device_length, new.to(stored.dtype))
             else:
                 stored[:, :, self.length : end] = new

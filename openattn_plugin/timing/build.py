@@ -37,7 +37,7 @@ def time_build(workload: Workload) -> BuildTiming:
     def build() -> None:
         layer.has_queries, layer.codebook = False, None
         workload.observe(layer)
-        layer.decode(q[:, :, 0], HEAD_SIZE**-0.5, workload.context, None, new_usage(q))
+        layer.decode(q[:, :, 0], HEAD_SIZE**-0.5, workload.context, new_usage(q))
 
     contenders = {"prefill": lambda: model.layers[0](hidden, position_embeddings=rotary), "build": build}
     seconds = median_seconds(contenders, workload.device, rounds=3)

@@ -75,7 +75,7 @@ def time_step(workload: Workload) -> StepTiming:
 
     def sparse_step(layer: OpenAttentionLayer) -> Tensor:
         layer.update(k, v)
-        return layer.decode(q[:, :, 0], _SCALE, context, None, usage)
+        return layer.decode(q[:, :, 0], _SCALE, context, usage)
 
     sparse_step(first)
     count = _count_layers(first)
@@ -100,7 +100,7 @@ def time_step(workload: Workload) -> StepTiming:
     seconds = median_seconds(contenders, device, rounds=STEPS - 3, before_round=next_token)
 
     last = layers[-1]
-    storage, codebook, index = last.storage, last.fit(context, None), last.index
+    storage, codebook, index = last.storage, last.fit(context), last.index
     assert index is not None
     storage.length = index.length = int(storage.device_length)  # Replays move only the device's length on.
     state = storage, context.is_real, codebook, index

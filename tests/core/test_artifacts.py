@@ -66,3 +66,11 @@ def test_a_hub_file_is_fetched(path):
     with mock.patch("huggingface_hub.hf_hub_download", return_value=str(path)) as download:
         assert load_artifact("hf://owner/repo@v1/folder/note.safetensors", Note)[0].text == "old"
     download.assert_called_once_with("owner/repo", "folder/note.safetensors", revision="v1")
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    save_artifact("~/note.safetensors", Note(text="new"), {}, overwrite=False)
+    assert load_artifact("~/note.safetensors", Note)[0].text == "new"
+    assert list(tmp_path.iterdir()) == [tmp_path / "home"]

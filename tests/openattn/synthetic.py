@@ -50,7 +50,7 @@ class Decoder:
         pairs = zip(rows, self.prompt_rows, strict=True)
         plan = Plan(self.settings, tuple(choose_layout(*pair, self.budget, self.settings) for pair in pairs))
         context = Context(plan, self.is_real, rows, self.frequencies, self.backend)
-        return self.layer.decode(self.query, self.scale, context, None, self.usage)
+        return self.layer.decode(self.query, self.scale, context, self.usage)
 
     def rows_of(self, sequence, head):
         """The scaled query, and the keys and values, of one head in float64."""

@@ -56,7 +56,7 @@ def test_a_loaded_index_answers_as_a_new_one_with_no_second_prefill(model, docum
 
 
 @pytest.mark.parametrize("case", ["question", "document alone", "merged ending", "second turn", "two questions"])
-@pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"prompt_lookup_num_tokens": 2}, {"prefill_chunk_size": 32}])
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"prompt_lookup_num_tokens": 2}, {"prefill_chunk_size": 8}])
 def test_at_a_budget_of_one_any_input_that_follows_the_document_gets_the_stock_answer(model, document, case, options):
     if case == "two questions" and "prompt_lookup_num_tokens" in options:
         pytest.skip("transformers assists only one sequence at a time")
@@ -145,3 +145,73 @@ def test_the_geometry_is_the_moment_of_the_queries_before_their_position(model, 
     assert not torch.equal(answer(geometry=tmp_path / "geometry.safetensors"), answer())
     with pytest.raises(ValueError, match="other weights"):
         openattn.apply(llama(), geometry=geometry)
+
+
+def test_the_same_question_again_gets_the_same_answer(model, document):
+    question = asked(document)
+    with openattn.apply(model, budget=0.1):
+        cache = openattn.index(model, document)
+        torch.testing.assert_close(*(generate(model, question, cache=cache) for _ in range(2)), rtol=0, atol=1e-4)
+
+
+def test_clusters_that_needed_a_questions_rows_go_with_the_question(model, document):
+    first, second = asked(document, 60), asked(document, 60)
+    with openattn.apply(model, budget=0.05):  # It takes 320 rows.
+        cache = openattn.index(model, document)
+        generate(model, first, cache=cache)
+        alone = generate(model, second, cache=openattn.index(model, document))
+        assert torch.equal(generate(model, second, cache=cache), alone)
+
+
+def test_an_index_works_in_a_model_that_was_saved_with_the_cache_off(document):
+    model, question = llama(use_cache=False), asked(document)
+    with openattn.apply(model, budget=1.0):
+        found = generate(model, question, cache=openattn.index(model, document))
+    torch.testing.assert_close(found, generate(model, question), rtol=0, atol=1e-4)
+
+
+def test_rows_of_unknown_tokens_match_no_input(model, document):
+    cache, other, embed = openattn.OpenAttentionCache(), tokens(320), model.model.embed_tokens
+    with openattn.apply(model, budget=1.0):
+        generate(model, None, cache=cache, inputs_embeds=embed(document))
+        found = generate(model, other, cache=cache)
+        with pytest.raises(ValueError, match="no inputs_embeds"):
+            generate(model, None, cache=openattn.index(model, document), inputs_embeds=embed(asked(document)))
+    torch.testing.assert_close(found, generate(model, other))
+
+
+def test_new_tokens_alone_with_a_longer_mask_and_padding_before_a_question(model, document):
+    questions, mask = tokens(9, 2), torch.ones(2, 309, dtype=torch.int64)
+    mask[1, 300:304] = 0
+    with openattn.apply(model, budget=1.0):
+        cache = openattn.index(model, document)
+        generate(model, asked(document), cache=cache)
+        new_alone = generate(model, questions[:1], cache=cache, attention_mask=mask[:1])
+        batch = generate(model, torch.cat([document.expand(2, -1), questions], 1), cache=cache, attention_mask=mask)
+    first, second = (generate(model, torch.cat([document, own], 1)) for own in (questions[:1], questions[1:, 4:]))
+    torch.testing.assert_close(torch.cat([new_alone, batch]), torch.cat([first, first, second]), rtol=0, atol=1e-4)
+
+
+def test_no_document_of_a_batch_is_dropped(model):
+    documents = tokens(300, 2)
+    with openattn.apply(model, budget=0.1):
+        cache = openattn.index(model, documents)
+        with pytest.raises(ValueError, match="several documents"):
+            generate(model, asked(documents[:1]), cache=cache)
+    assert torch.equal(cache.token_ids, documents)
+
+
+def test_an_index_keeps_its_geometry_until_it_is_given_another(model, document, saved):
+    geometry, question = openattn.calibrate(model, [tokens(64)]), asked(document)
+    with openattn.apply(model, budget=0.1, geometry=geometry):
+        cache = openattn.index(model, document)
+        expected = generate(model, question, cache=copy.deepcopy(cache))
+        assert torch.equal(generate(model, question, cache=openattn.OpenAttentionCache.load(saved, model)), expected)
+    with openattn.apply(model, budget=0.1):
+        assert torch.equal(generate(model, question, cache=cache), expected)
+
+
+@pytest.mark.parametrize(("ids", "message"), [("text", "not a str"), ([], "Give token ids"), ([5, 97], "vocabulary")])
+def test_what_is_not_token_ids_is_refused(model, ids, message):
+    with openattn.apply(model), pytest.raises(ValueError, match=message):
+        openattn.index(model, ids)

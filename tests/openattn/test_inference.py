@@ -264,3 +264,28 @@ def test_bad_input_is_named_and_the_model_is_unchanged(make, options, message):
     with pytest.raises(ValueError, match=message):
         openattn.apply(model, **options)
     assert "generate" not in vars(model)
+
+
+def test_a_copy_of_a_patched_model_is_stock_and_has_its_own_weights():
+    model, prompt = llama(), tokens(300)
+    stock = generate(model, prompt)
+    with openattn.apply(model, budget=0.1) as run:
+        duplicate = copy.deepcopy(model)
+        model.lm_head.weight.zero_()
+        assert torch.equal(generate(duplicate, prompt), stock)
+    with openattn.apply(duplicate, budget=0.1) as own:
+        generate(duplicate, prompt)
+    assert (run.report().sparse_calls, own.report().sparse_calls) == (0, 10)
+
+
+def test_gradients_flow_through_dense_calls_that_share_a_cache():
+    model, text = llama().requires_grad_(), tokens(40)
+
+    def gradient():
+        first = model(text[:, :39])
+        loss = first.logits.sum() + model(text[:, 39:], **with_cache(model, cache_of(model, first))).logits.sum()
+        return torch.autograd.grad(loss, model.model.layers[0].self_attn.k_proj.weight)[0]
+
+    with openattn.apply(model, budget=1.0):
+        found = gradient()
+    assert error(found, gradient()) < 1e-5

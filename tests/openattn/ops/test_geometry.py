@@ -35,8 +35,9 @@ def test_the_geometry_is_half_the_static_moment_and_half_that_of_the_last_32_rea
         start = end
     static, question = plain[0, :, 128:].mT @ plain[0, :, 128:] / 128, q[0, :, -32:].mT @ q[0, :, -32:] / 32
     expected = (rotate_moment(static, torch.arange(128, 640), ROTARY.inv_freq) + question) / 2
-    assert error(memory.geometry(0, 128, ROTARY.inv_freq, static), expected) < 1e-5
-    assert error(memory.geometry(0, 128, ROTARY.inv_freq, None), expected) < 0.02  # From a sample.
+    assert error(memory.geometry(0, 128, ROTARY.inv_freq), expected) < 0.02  # From a sample.
+    memory.moment_sum = 128 * static[None]
+    assert error(memory.geometry(0, 128, ROTARY.inv_freq), expected) < 1e-5
 
 
 def test_projected_distances_are_query_weighted_distances_at_full_rank():
@@ -44,7 +45,7 @@ def test_projected_distances_are_query_weighted_distances_at_full_rank():
     decoder.step()
     points = decoder.layer.codebook.points(1, decoder.k[1, :, :2])
     gaps = (decoder.k[1, :, 0] - decoder.k[1, :, 1]).repeat_interleave(2, dim=0)
-    moments = decoder.layer.queries.geometry(1, 300, decoder.frequencies, None)
+    moments = decoder.layer.queries.geometry(1, 300, decoder.frequencies)
     expected = torch.einsum("hi,hij,hj->h", gaps, moments, gaps)
     torch.testing.assert_close((points[:, 0] - points[:, 1]).square().sum(-1), expected, rtol=1e-5, atol=0)
 
