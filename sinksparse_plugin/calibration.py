@@ -1,7 +1,7 @@
 """Observing dense generations, and choosing masks from what was seen."""
 
-from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import Any, Self
 
 import torch
@@ -10,11 +10,13 @@ from torch import Tensor
 from sinksparse_plugin.adapters import adapted_transformers
 from sinksparse_plugin.adapters.base import Grid, format_grid
 from sinksparse_plugin.masks import Masks, MaskSet, MasksHeader, Phase, Provenance
+from sinksparse_plugin.observer import Observer
 from sinksparse_plugin.ops.bits import pack_bits
-from sinksparse_plugin.ops.mass import block_mass
-from sinksparse_plugin.ops.selection import covering_mask, covering_mask_at_density
-from sinksparse_plugin.processors import Handler, LayerInput, Swap, make_processors
+from sinksparse_plugin.ops.selection import best_blocks, covering_mask, covering_mask_at_density
+from sinksparse_plugin.phases import phase_densities, phases_of
+from sinksparse_plugin.processors import Swap, make_processors
 from sinksparse_plugin.settings import Settings
+from sinksparse_plugin.statistics import Band
 from sparseattn_core.backends import Backend, require_backend
 from sparseattn_core.errors import InputError
 from sparseattn_core.schema import require_share
@@ -30,50 +32,13 @@ def check_sparsity(density: float | None, tau: float | None) -> None:
             require_share(name, value)
 
 
-@dataclass
-class _Statistics:
-    mass: Tensor  # Summed over the observations, on the host: (layers, heads, blocks, blocks).
-    calls: list[int]  # For each layer.
-
-
-class _Observer(Handler):
-    def __init__(self, name: str, layers: int, settings: Settings, backend: Backend) -> None:
-        self.name = name
-        self.by_grid: dict[Grid, _Statistics] = {}
-        self.skipped: Counter[str] = Counter()
-        self._layers = layers
-        self._settings = settings
-        self._backend = backend
-
-    def note_dense(self, reason: str) -> None:
-        self.skipped[reason] += 1
-
-    def attend(self, layer: int, inputs: LayerInput) -> None:
-        with torch.no_grad():
-            q, k, _ = inputs.project()
-        options: dict[str, Any] = {"exact_tokens": inputs.exact_tokens, "key_mask": inputs.key_mask}
-        mass = block_mass(q, k, self._settings.block_size, **options, backend=self._backend).sum(0)
-        if not mass.isfinite().all():
-            raise InputError(
-                f"Self-attention layer {layer} of {self.name} has NaN or infinite queries or keys. "
-                "Calibrate in bfloat16 or float32, on a model whose dense output is sound."
-            )
-        if inputs.call.grid not in self.by_grid:
-            with torch.inference_mode(False):  # Or it could not be added to outside that mode.
-                empty = torch.zeros(self._layers, *mass.shape, device="cpu")
-            self.by_grid[inputs.call.grid] = _Statistics(empty, [0] * self._layers)
-        statistics = self.by_grid[inputs.call.grid]
-        statistics.mass[layer] += mass.cpu()
-        statistics.calls[layer] += 1
-
-
 class Calibration:
     """Observes whatever runs inside its `with` block. The output stays dense, bit for bit.
 
     Args:
         target: A Wan or Z-Image pipeline, or its bare transformer.
         preset: "default" or "paper".
-        overrides: Single settings: `block_size`, `group_size`, `compensation`.
+        overrides: Single settings: see `Settings`.
     """
 
     def __init__(self, target: Any, preset: str = "default", *, backend: Backend = "auto", **overrides: Any) -> None:
@@ -82,39 +47,33 @@ class Calibration:
         self._target = target
         transformers = adapted_transformers(target)
         self._fingerprints = {name: adapter.fingerprint(model) for name, (model, adapter) in transformers.items()}
-        self._observers = {
-            name: _Observer(name, len(adapter.layers(model)), self.settings, backend)
-            for name, (model, adapter) in transformers.items()
-        }
-        self._swaps: list[Swap] = []
+        self.observers = {name: Observer(name, *pair, self.settings, backend) for name, pair in transformers.items()}
+        self._entries: list[ExitStack] = []
 
     def __enter__(self) -> Self:
-        self._swaps.append(Swap(self._target, make_processors(self._target, self._observers.__getitem__)))
+        self._entries.append(undo := ExitStack())
+        undo.callback(Swap(self._target, make_processors(self._target, self.observers.__getitem__)).undo)
+        for observer in self.observers.values():
+            observer.watch_blocks(undo)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._swaps.pop().undo()
+        self._entries.pop().close()
 
     def masks(
         self, density: float | None = None, tau: float | None = None, *, provenance: Provenance | None = None
     ) -> Masks:
-        """Masks for every grid seen so far, that keep `density` of the blocks or cover `tau` of each row's mass."""
+        """Masks for every grid seen so far, that keep `density` of the blocks or cover `tau` of their scores."""
         check_sparsity(density, tau)
         if density is None and tau is None:
             density = DEFAULT_DENSITY
         sets, bits = [], []
-        for observer in self._observers.values():
-            for grid, statistics in observer.by_grid.items():
-                if not all(statistics.calls):
-                    raise InputError(
-                        f"Layer {statistics.calls.index(0)} of {observer.name} never ran at the token grid "
-                        f"{format_grid(grid)}. Let a whole call finish inside the `with` block."
-                    )
-                sets.append(MaskSet(transformer=observer.name, grid=grid, phases=[Phase(calls=max(statistics.calls))]))
-                bits.append(_choose_blocks(statistics.mass, density, tau)[None])
-        if not sets:
-            reasons = "; ".join(reason for observer in self._observers.values() for reason in observer.skipped)
-            raise InputError(f"Calibration has seen nothing: {reasons or 'run the model inside its `with` block'}.")
+        for (name, grid), bands in self._bands().items():
+            densities = self._densities(grid, density) if density else {}
+            is_phased = len(self.settings.phase_weights) > 1
+            phases = phases_of(bands) if is_phased else [Phase(calls=max(bands[0].calls))]
+            sets.append(MaskSet(transformer=name, grid=grid, phases=phases))
+            bits.append(torch.stack([self._choose_blocks(band.scores, densities.get(band), tau) for band in bands]))
         provenance = provenance or Provenance(model=str(self._target.config.get("_name_or_path", "")))
         header = MasksHeader(
             settings=self.settings,
@@ -124,7 +83,35 @@ class Calibration:
         )
         return Masks(header, bits)
 
+    def _bands(self) -> dict[tuple[str, Grid], list[Band]]:
+        """By transformer and grid. A band that some layer missed, as in an interrupted call, is left out."""
+        found = {}
+        for name, observer in self.observers.items():
+            for grid, statistics in observer.by_grid.items():
+                found[name, grid] = [band for band in statistics.bands if all(band.calls)]
+                if not found[name, grid]:
+                    raise InputError(
+                        f"Not every layer of {name} ran at the token grid {format_grid(grid)}. "
+                        "Let a whole call finish inside the `with` block."
+                    )
+        if not found:
+            reasons = "; ".join(reason for observer in self.observers.values() for reason in observer.skipped)
+            raise InputError(f"Calibration has seen nothing: {reasons or 'run the model inside its `with` block'}.")
+        return found
 
-def _choose_blocks(mass: Tensor, density: float | None, tau: float | None) -> Tensor:
-    layers = covering_mask_at_density(mass, density) if density else (covering_mask(m, tau or 1.0) for m in mass)
-    return torch.stack([pack_bits(layer) for layer in layers])
+    def _densities(self, grid: Grid, density: float) -> dict[Band, float]:
+        """A generation runs through the bands of all the pipeline's transformers, from the noisiest down."""
+        bands = [band for (_, own_grid), own in self._bands().items() if own_grid == grid for band in own]
+        bands.sort(key=lambda band: -max(band.levels))
+        calls, diagonal = [sum(band.calls) for band in bands], 1 / bands[0].scores.shape[-1]
+        return dict(zip(bands, phase_densities(calls, self.settings.phase_weights, density, diagonal), strict=True))
+
+    def _choose_blocks(self, scores: Tensor, density: float | None, tau: float | None) -> Tensor:
+        layers: Iterable[Tensor]
+        if self.settings.threshold == "model":
+            layers = best_blocks(scores, density, tau)
+        elif density:
+            layers = covering_mask_at_density(scores, density)
+        else:
+            layers = (covering_mask(layer, tau or 1.0) for layer in scores)
+        return torch.stack([pack_bits(layer) for layer in layers])

@@ -37,8 +37,8 @@ class _SparseHandler(Handler):
         if (phase := self._masks.header.sets[mask_set].phase_at(noise_level)) is None:
             self.note_dense("there are no masks for this noise level")
             return None
-        q, k, v = inputs.project()
         settings, exact = self._masks.settings, inputs.exact_tokens
+        q, k, v = inputs.project(settings)
         backend, reason = choose_backend(self._backend, q, k, v, obstacle=block_obstacle(settings.block_size))
         bits = self._bits(mask_set, layer, q.device)[phase, None]
         # Only a caption is ever padded. Saying so spares the kernel's main loop the masking.
@@ -48,7 +48,8 @@ class _SparseHandler(Handler):
         masked_share = (bits.shape[2] / (bits.shape[2] + count_blocks(exact, settings.block_size))) ** 2
         self._tally.sparse_density_sum += 1 - masked_share * (1 - self._masks.layer_densities[mask_set][phase][layer])
         self._tally.sparse_calls[backend, reason] += 1
-        return out
+        del q, k, v
+        return inputs.finish(out, settings)
 
     def _bits(self, mask_set: int, layer: int, device: torch.device) -> Tensor:
         """A layer's masks follow its activations, wherever offloading or `.to()` has put them."""

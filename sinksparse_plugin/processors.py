@@ -4,6 +4,7 @@ import math
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,25 +12,54 @@ from torch import Tensor
 
 from sinksparse_plugin.adapters import adapted_transformers
 from sinksparse_plugin.adapters.base import Adapter, Call
+from sinksparse_plugin.ops.tiling import tiling
 from sinksparse_plugin.processor_access import attention_modules, get_processors, set_attn_processor
+from sinksparse_plugin.settings import Settings
 from sinksparse_plugin.tracking import CallTracker
 
 
 class LayerInput:
-    """One call of one layer, in the operators' terms. The projections run only if they are asked for."""
+    """One call of one layer, in the operators' terms. Nothing runs until it is asked for."""
 
     def __init__(
-        self, adapter: Adapter, call: Call, attn: Any, hidden_states: Tensor, padding: Tensor | None, rotary: Any
+        self,
+        adapter: Adapter,
+        call: Call,
+        attn: Any,
+        hidden_states: Tensor,
+        padding: Tensor | None,
+        rotary: Any,
+        run_stock: Callable[[], Tensor],
     ) -> None:
-        self.call = call
+        self.call, self.key_mask, self.run_stock = call, padding, run_stock
         self.exact_tokens = hidden_states.shape[1] - math.prod(call.grid)
-        self.key_mask = padding
-        self._project = lambda: adapter.project(attn, hidden_states, rotary)
+        self._adapter, self._attn, self._hidden_states, self._rotary = adapter, attn, hidden_states, rotary
 
-    def project(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Queries, keys and values: (batch, heads, tokens, head size)."""
-        q, k, v = (x.transpose(1, 2) for x in self._project())
+    def _tiling(self, settings: Settings) -> tuple[Tensor, Tensor]:
+        return tiling(self.call.grid, settings.block_size, self._hidden_states.shape[1], self._hidden_states.device)
+
+    def project(self, settings: Settings) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values in the settings' order: (batch, heads, tokens, head size)."""
+        hidden_states, rotary = self._hidden_states, self._rotary
+        if settings.order == "tiled":  # Before the projections, there is one tensor to reorder and not three.
+            order, _ = self._tiling(settings)
+            hidden_states = hidden_states.index_select(1, order)
+            rotary = rotary[:, order] if isinstance(rotary, Tensor) else tuple(part[:, order] for part in rotary)
+        q, k, v = (x.transpose(1, 2) for x in self._adapter.project(self._attn, hidden_states, rotary))
         return q.to(v.dtype), k.to(v.dtype), v  # Under autocast the norms give float32.
+
+    def model_positions(self, positions: Tensor, settings: Settings) -> Tensor:
+        return self._tiling(settings)[0][positions] if settings.order == "tiled" else positions
+
+    def project_out(self, x: Tensor) -> Tensor:
+        for module in self._attn.to_out:
+            x = module(x)
+        return x
+
+    def finish(self, out: Tensor, settings: Settings) -> Tensor:
+        """The layer's output, from attention's (batch, heads, tokens, head size) in the settings' order."""
+        out = out.transpose(1, 2).flatten(2)
+        return self.project_out(out.index_select(1, self._tiling(settings)[1]) if settings.order == "tiled" else out)
 
 
 class Handler(ABC):
@@ -37,7 +67,7 @@ class Handler(ABC):
 
     @abstractmethod
     def attend(self, layer: int, inputs: LayerInput) -> Tensor | None:
-        """The attention output (batch, heads, tokens, head size), or None to run the stock processor."""
+        """The layer's output, or None to run the stock processor."""
 
     @abstractmethod
     def note_dense(self, reason: str) -> None:
@@ -94,22 +124,18 @@ class SinkSparseProcessor:
         attention_mask: Tensor | None = None,
         freqs_cis: Any = None,  # Z-Image passes the rotary position by this name, and Wan in this place.
     ) -> Tensor:
-        out = self._attend(attn, hidden_states, attention_mask, freqs_cis)
-        if out is None:
-            return self.stock(attn, hidden_states, encoder_hidden_states, attention_mask, freqs_cis)
-        for module in attn.to_out:
-            out = module(out)
-        return out
+        run_stock = partial(self.stock, attn, hidden_states, encoder_hidden_states, attention_mask, freqs_cis)
+        out = self._attend(attn, hidden_states, attention_mask, freqs_cis, run_stock)
+        return run_stock() if out is None else out
 
     @torch.compiler.disable
-    def _attend(self, attn: Any, hidden_states: Tensor, padding: Tensor | None, rotary: Any) -> Tensor | None:
+    def _attend(self, *inputs: Any) -> Tensor | None:
         tracker, handler = self.shared.tracker, self.shared.handler
         call = tracker.call if self._parallel_config is None else "context parallelism is not supported"
         if isinstance(call, str):
             handler.note_dense(call)
             return None
-        out = handler.attend(self.layer, LayerInput(tracker.adapter, call, attn, hidden_states, padding, rotary))
-        return None if out is None else out.transpose(1, 2).flatten(2)
+        return handler.attend(self.layer, LayerInput(tracker.adapter, call, *inputs))
 
 
 def make_processors(target: Any, handler_of: Callable[[str], Handler]) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """The method's settings, and the presets that name sets of them."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, PositiveFloat, model_validator
 
 from sinksparse_plugin.ops.pattern import Pattern
 from sparseattn_core.errors import InputError
@@ -8,8 +10,14 @@ from sparseattn_core.errors import InputError
 Preset = Literal["default", "paper"]
 
 _PRESETS: dict[str, dict[str, Any]] = {
-    "paper": {"block_size": 128, "compensation": "paper"},
-    "default": {"block_size": 128, "compensation": "disjoint"},
+    "paper": {"compensation": "paper", "order": "rows", "score": "mass", "threshold": "row", "phase_weights": [1]},
+    "default": {
+        "compensation": "disjoint",
+        "order": "tiled",
+        "score": "error",
+        "threshold": "model",
+        "phase_weights": [2, 1.2, 0.8, 0.6, 0.4],
+    },
 }
 
 
@@ -17,12 +25,22 @@ class Settings(Pattern):
     """Everything that calibration and inference must agree on. A masks file records it."""
 
     preset: Preset
+    order: Literal["rows", "tiled"]
+    score: Literal["mass", "error"]
+    threshold: Literal["row", "model"]  # One τ for every row, or one score for the whole model.
+    phase_weights: Annotated[tuple[PositiveFloat, ...], Field(min_length=1)]  # Relative densities, first steps first.
+
+    @model_validator(mode="after")
+    def _errors_need_whole_groups(self) -> Self:
+        if self.score == "error" and self.block_size % self.group_size:
+            raise ValueError(f"group_size {self.group_size} must divide block_size {self.block_size}")
+        return self
 
     @classmethod
     def from_preset(cls, preset: str = "default", **overrides: Any) -> Self:
         if preset not in _PRESETS:
             raise InputError(f"preset must be one of {', '.join(_PRESETS)}, not {preset!r}.")
-        values = {"preset": preset, **_PRESETS[preset], **overrides}
+        values = {"preset": preset, "block_size": 128, **_PRESETS[preset], **overrides}
         # Four groups to a block: with blocks of 128, the pooled branch is 3% of dense attention's work.
         quarter = max(values["block_size"] // 4, 1) if isinstance(values["block_size"], int) else 1
         return cls.parse({"group_size": quarter, **values}, "Settings")

@@ -37,11 +37,20 @@ BALL_COLOURS = {
 BALL_MOVES = {"rolls left": (-1.0, 0.0), "rolls right": (1.0, 0.0), "rises": (0.0, -0.8), "falls": (0.0, 0.8)}
 FRAMES, HEIGHT, WIDTH = 33, 160, 224
 _WINDOW = 0.72  # The share of the photograph's width that a frame shows.
+PHRASES = [*PHOTOGRAPHS, *CAMERA_MOVES, *BALL_COLOURS, *BALL_MOVES, ", the camera a ball"]
 
 
-def vocabulary() -> list[str]:
-    phrases = [*PHOTOGRAPHS, *CAMERA_MOVES, *BALL_COLOURS, *BALL_MOVES, ", the camera a ball"]
-    return sorted({word for phrase in phrases for word in phrase.split()})
+def load_photographs(height: int, width: int, device: str) -> dict[str, Tensor]:
+    """Each cropped to this shape, and shrunk to it so that sampling a frame does not alias: (1, 3, height, width)."""
+    photographs = {}
+    for name, load in PHOTOGRAPHS.items():
+        image = torch.from_numpy(load()).permute(2, 0, 1)[None].float().to(device) / 255
+        rows = min(image.shape[2], image.shape[3] * height // width)
+        columns = rows * width // height
+        top, left = (image.shape[2] - rows) // 2, (image.shape[3] - columns) // 2
+        image = image[:, :, top : top + rows, left : left + columns]
+        photographs[name] = F.interpolate(image, (height, width), mode="bilinear", antialias=True)
+    return photographs
 
 
 class ClipMaker:
@@ -50,16 +59,7 @@ class ClipMaker:
     def __init__(self, device: str, seed: int) -> None:
         self.device = device
         self.random = random.Random(seed)
-        self.photographs = {name: self._fit(torch.from_numpy(load())) for name, load in PHOTOGRAPHS.items()}
-
-    def _fit(self, pixels: Tensor) -> Tensor:
-        """Crop to the frame's aspect ratio, and shrink so that sampling a frame does not alias."""
-        image = pixels.permute(2, 0, 1)[None].float().to(self.device) / 255
-        height = min(image.shape[2], image.shape[3] * HEIGHT // WIDTH)
-        width = height * WIDTH // HEIGHT
-        top, left = (image.shape[2] - height) // 2, (image.shape[3] - width) // 2
-        image = image[:, :, top : top + height, left : left + width]
-        return F.interpolate(image, (round(HEIGHT / _WINDOW), round(WIDTH / _WINDOW)), mode="bilinear", antialias=True)
+        self.photographs = load_photographs(round(HEIGHT / _WINDOW), round(WIDTH / _WINDOW), device)
 
     def draw(self) -> tuple[Tensor, str]:
         """A random clip and its caption."""

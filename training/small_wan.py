@@ -6,34 +6,25 @@ FOLDER must hold the VAE from `training.small_wan_vae`. It ends up a stock `WanP
 from functools import partial
 from pathlib import Path
 
-import tokenizers
 import torch
 import torch.nn.functional as F
 import typer
 from diffusers import AutoencoderKLWan, UniPCMultistepScheduler, WanPipeline, WanTransformer3DModel
 from torch import Tensor, nn
-from transformers import PreTrainedTokenizerFast, UMT5Config, UMT5EncoderModel
+from transformers import UMT5Config, UMT5EncoderModel
 
-from training.clips import ClipMaker, vocabulary
+from training.clips import PHRASES, ClipMaker
 from training.loop import train
 from training.small_wan_vae import encode
+from training.words import word_tokenizer
 
 _TEXT_WIDTH = 64
 _PIPELINE_TEXT_LENGTH = 512  # The pipeline pads captions with zeros to this length, and they are attended to.
 _FLOW_SHIFT = 3.0
 
 
-def _build_tokenizer() -> PreTrainedTokenizerFast:
-    words = ["<pad>", "</s>", "<unk>", *vocabulary()]
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(words)}, "<unk>"))
-    tokenizer.normalizer = tokenizers.normalizers.Lowercase()
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 1)])
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<pad>", eos_token="</s>", unk_token="<unk>")
-
-
 def _build_pipeline(vae: AutoencoderKLWan) -> WanPipeline:
-    tokenizer = _build_tokenizer()
+    tokenizer = word_tokenizer(PHRASES)
     text_config = UMT5Config(
         vocab_size=len(tokenizer), d_model=_TEXT_WIDTH, d_kv=16, d_ff=128, num_layers=1, num_heads=4, dropout_rate=0.0
     )

@@ -27,10 +27,14 @@ class Adapter(ABC):
     """In every sparse layer the grid's tokens come first, in row order. Any tokens after them stay exact."""
 
     model_class: type
+    attention_name: str  # Of the self-attention in a block.
 
     @abstractmethod
+    def blocks(self, model: Any) -> list[Any]:
+        """The transformer blocks whose self-attention sees the grid."""
+
     def layers(self, model: Any) -> list[Any]:
-        """The self-attention modules that see the grid."""
+        return [getattr(block, self.attention_name) for block in self.blocks(model)]
 
     @abstractmethod
     def read_call(self, model: Any, arguments: dict[str, Any]) -> Call | str:
@@ -39,6 +43,14 @@ class Adapter(ABC):
     @abstractmethod
     def project(self, attn: Any, hidden_states: Tensor, rotary: Any) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values as they enter the softmax: (batch, tokens, heads, head size)."""
+
+    @abstractmethod
+    def gain(self, block: Any, arguments: dict[str, Any], output: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """How a small change d in the attention's `output` shows in the residual stream, relative to that stream.
+
+        For the block's call with `arguments`, it gives a gate (batch, width) and weights (batch, tokens), in float32,
+        such that the squared relative change at each of `tokens` is its weight times ‖gate·d‖².
+        """
 
     @abstractmethod
     def stable_parameters(self, model: Any) -> Iterator[tuple[nn.Module, str]]:
@@ -53,6 +65,10 @@ class Adapter(ABC):
             "width": layers[0].inner_dim,
         }
         return Fingerprint.of(architecture, self.stable_parameters(model))
+
+
+def inverse_power(x: Tensor) -> Tensor:
+    return 1 / x.square().sum(-1).clamp(min=1e-12)
 
 
 def rotate(x: Tensor, turns: Tensor) -> Tensor:

@@ -7,14 +7,15 @@ import torch
 from diffusers import WanTransformer3DModel
 from torch import Tensor, nn
 
-from sinksparse_plugin.adapters.base import Adapter, Call, rotate
+from sinksparse_plugin.adapters.base import Adapter, Call, inverse_power, rotate
 
 
 class WanAdapter(Adapter):
     model_class = WanTransformer3DModel
+    attention_name = "attn1"
 
-    def layers(self, model: Any) -> list[Any]:
-        return [block.attn1 for block in model.blocks]
+    def blocks(self, model: Any) -> list[Any]:
+        return list(model.blocks)
 
     def read_call(self, model: Any, arguments: dict[str, Any]) -> Call | str:
         size = arguments["hidden_states"].shape[2:]
@@ -31,6 +32,13 @@ class WanAdapter(Adapter):
         cos, sin = (x[..., ::2].to(torch.promote_types(q.dtype, torch.float32)) for x in rotary)
         turns = torch.complex(cos, sin)
         return rotate(q, turns), rotate(k, turns), v
+
+    def gain(self, block: Any, arguments: dict[str, Any], output: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        temb = arguments["temb"]
+        temb = temb[:, tokens] if temb.ndim == 4 else temb[:, None]  # One timestep for each token, or for all.
+        gates = block.scale_shift_table[0, 2].to(temb.device).float() + temb[:, :, 2].float()
+        stream = arguments["hidden_states"][:, tokens].float() + gates * output[:, tokens].float()
+        return gates.square().mean(1).sqrt(), inverse_power(stream)
 
     def stable_parameters(self, model: Any) -> Iterator[tuple[nn.Module, str]]:
         for block in model.blocks:

@@ -7,17 +7,19 @@ The context refiners see only text, and stay stock.
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from diffusers import ZImageTransformer2DModel
 from torch import Tensor, nn
 
-from sinksparse_plugin.adapters.base import Adapter, Call, rotate
+from sinksparse_plugin.adapters.base import Adapter, Call, inverse_power, rotate
 
 
 class ZImageAdapter(Adapter):
     model_class = ZImageTransformer2DModel
+    attention_name = "attention"
 
-    def layers(self, model: Any) -> list[Any]:
-        return [block.attention for block in (*model.noise_refiner, *model.layers)]
+    def blocks(self, model: Any) -> list[Any]:
+        return [*model.noise_refiner, *model.layers]
 
     def read_call(self, model: Any, arguments: dict[str, Any]) -> Call | str:
         images = arguments["x"]
@@ -36,7 +38,16 @@ class ZImageAdapter(Adapter):
             q, k = attn.norm_q(q), attn.norm_k(k)
         return rotate(q, rotary[:, :, None]), rotate(k, rotary[:, :, None]), v
 
+    def gain(self, block: Any, arguments: dict[str, Any], output: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        # The output is normalised before it is gated. The norm's answer to ones is its weight, wherever that is held.
+        gate = block.adaLN_modulation(arguments["adaln_input"]).chunk(4, dim=1)[1].float().tanh()
+        gate = gate * block.attention_norm2(torch.ones_like(output[:, 0])).float()
+        own = output[:, tokens].float()
+        norm_gain = inverse_power(own) * own.shape[-1]
+        stream = arguments["x"][:, tokens].float() + gate[:, None] * own * norm_gain.sqrt()[..., None]
+        return gate, norm_gain * inverse_power(stream)
+
     def stable_parameters(self, model: Any) -> Iterator[tuple[nn.Module, str]]:
-        for block in (*model.noise_refiner, *model.layers):
+        for block in self.blocks(model):
             yield block.adaLN_modulation[0], "bias"
             yield block.attention_norm1, "weight"

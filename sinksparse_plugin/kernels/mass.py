@@ -16,7 +16,9 @@ from sinksparse_plugin.kernels.tiles import aligned, row_descriptor
 
 
 @triton.jit
-def _logits(queries, k, key_mask, batch, head, start, end, tokens, scale, BLOCK: tl.constexpr, HEAD: tl.constexpr):
+def masked_logits(
+    queries, k, key_mask, batch, head, start, end, tokens, scale, BLOCK: tl.constexpr, HEAD: tl.constexpr
+):
     is_real = real_keys(key_mask, batch, start + tl.arange(0, BLOCK), end, 0, tokens, True)
     keys = k.load([batch, head, start, 0]).reshape(BLOCK, HEAD)
     return tl.dot(queries, keys.T) * scale + tl.where(is_real, 0.0, -math.inf)[None, :]
@@ -30,7 +32,7 @@ def _mass_kernel(q, k, key_mask, sums, tokens, masked, scale, BLOCK: tl.constexp
     total = tl.zeros([BLOCK], tl.float32)
     peak = tl.full([BLOCK], -1e30, tl.float32)
     for start in range(0, tokens, BLOCK):
-        logits = _logits(queries, k, key_mask, batch, head, start, tokens, tokens, scale, BLOCK, HEAD)
+        logits = masked_logits(queries, k, key_mask, batch, head, start, tokens, tokens, scale, BLOCK, HEAD)
         new_peak = tl.maximum(peak, tl.max(logits, 1))
         total = total * tl.exp2(peak - new_peak) + tl.sum(tl.exp2(logits - new_peak[:, None]), 1)
         peak = new_peak
@@ -38,7 +40,7 @@ def _mass_kernel(q, k, key_mask, sums, tokens, masked, scale, BLOCK: tl.constexp
     is_query = real_keys(key_mask, batch, row * BLOCK + tl.arange(0, BLOCK), masked, 0, tokens, True)
     row_sums = sums + ((batch * tl.num_programs(1) + head).to(tl.int64) * blocks + row) * blocks
     for block in range(blocks):
-        logits = _logits(queries, k, key_mask, batch, head, block * BLOCK, masked, tokens, scale, BLOCK, HEAD)
+        logits = masked_logits(queries, k, key_mask, batch, head, block * BLOCK, masked, tokens, scale, BLOCK, HEAD)
         by_query = tl.sum(tl.exp2(logits - peak[:, None]), 1) / total
         tl.store(row_sums + block, tl.sum(tl.where(is_query, by_query, 0.0), 0))
 

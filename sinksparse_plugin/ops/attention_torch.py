@@ -15,7 +15,7 @@ from sinksparse_plugin.ops.blocks import chunk_elements, count_blocks, real_toke
 from sinksparse_plugin.ops.pattern import Pattern
 
 
-def _pool(x: Tensor, is_real: Tensor, group_size: int) -> tuple[Tensor, Tensor]:
+def pool_torch(x: Tensor, is_real: Tensor, group_size: int) -> tuple[Tensor, Tensor]:
     """The mean of each group's real tokens (batch, heads, groups, size), and the log of their count (batch, groups)."""
     wide = torch.promote_types(x.dtype, torch.float32)
     counts = split_blocks(is_real, group_size, -1).sum(-1).to(wide)
@@ -33,8 +33,8 @@ def _tables(k: Tensor, v: Tensor, is_real: Tensor, pattern: Pattern, masked: int
         (k[:, :, :masked], v[:, :, :masked], bias[:, :masked]),
     ]
     if pattern.compensation != "none":
-        pooled_k, log_counts = _pool(k[:, :, :masked], is_real[:, :masked], pattern.group_size)
-        pooled_v, _ = _pool(v[:, :, :masked], is_real[:, :masked], pattern.group_size)
+        pooled_k, log_counts = pool_torch(k[:, :, :masked], is_real[:, :masked], pattern.group_size)
+        pooled_v, _ = pool_torch(v[:, :, :masked], is_real[:, :masked], pattern.group_size)
         parts.insert(0, (pooled_k, pooled_v, log_counts))
     keys, values, biases = zip(*parts, strict=True)
     return (

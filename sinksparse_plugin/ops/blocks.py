@@ -6,6 +6,7 @@ from torch import Tensor
 
 from sparseattn_core.errors import InputError
 
+SAMPLES = 16  # The queries of each block that stand for it when its errors are scored.
 _KERNEL_BLOCK_SIZES = (64, 128)
 
 

@@ -1,5 +1,7 @@
 """Choosing blocks from their scores."""
 
+from collections.abc import Iterator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -37,3 +39,39 @@ def covering_mask_at_density(mass: Tensor, density: float) -> Tensor:
         uncovered[layer] = 1 - above / total
     dropped = min(round((1 - density) * mass.numel()), mass.numel() - 1)
     return (uncovered >= uncovered.flatten().kthvalue(dropped + 1).values).to(mass.device)
+
+
+def best_blocks(scores: Tensor, density: float | None = None, tau: float | None = None) -> Iterator[Tensor]:
+    """Layer by layer, the diagonal and the blocks above one threshold for all of `scores` (layers, heads, n, n).
+
+    The threshold keeps `density` of the blocks, or covers `tau` of the scores off the diagonal. Lower indices win
+    ties. It is found from two histograms of the scores' bits, since a sort would need several copies of them.
+    """
+    is_diagonal = torch.eye(scores.shape[-1], dtype=torch.bool)
+
+    def bits_of(layer: Tensor) -> Tensor:
+        return layer.float().abs().view(torch.int32).masked_fill(is_diagonal, -1)
+
+    def histogram(high_half: int | None) -> Tensor:
+        counts = torch.zeros(2**16, dtype=torch.float64)
+        for bits in map(bits_of, scores):
+            bits = bits[bits >= 0] if high_half is None else bits[bits >> 16 == high_half]
+            weights = None if tau is None else bits.view(torch.float32).double()
+            counts += (bits >> 16 if high_half is None else bits & 0xFFFF).bincount(weights, 2**16)
+        return counts
+
+    def cut(counts: Tensor, wanted: float) -> tuple[int, float]:
+        """The highest bin that is needed to reach `wanted`, and how much is wanted of it."""
+        above = counts.flip(0).cumsum(0).flip(0) - counts
+        place = int((above < wanted).byte().argmax()) if wanted > 0 else 2**15 - 1
+        return place, wanted - float(above[place])
+
+    coarse = histogram(None)
+    off_diagonal = round((density or 0) * scores.numel()) - scores[..., 0].numel()
+    high_half, wanted = cut(coarse, off_diagonal if tau is None else tau * float(coarse.sum()))
+    low_half, wanted = cut(histogram(high_half), wanted)
+    threshold, ties = high_half << 16 | low_half, wanted if tau is None else scores.numel()
+    for bits in map(bits_of, scores):
+        is_tied = bits == threshold
+        yield is_diagonal | (bits > threshold) | (is_tied & (is_tied.flatten().cumsum(0).view_as(bits) <= int(ties)))
+        ties -= int(is_tied.sum())

@@ -16,6 +16,8 @@ from sinksparse_plugin.ops.attention import attend
 from sinksparse_plugin.ops.bits import pack_bits
 from sinksparse_plugin.ops.blocks import block_obstacle, count_blocks
 from sinksparse_plugin.ops.pattern import Pattern
+from sinksparse_plugin.ops.tiling import tiling
+from sinksparse_plugin.settings import Settings
 from sinksparse_plugin.timing.shapes import Shape
 from sparseattn_core.backends import choose_backend
 from sparseattn_core.devices import median_seconds, require_close
@@ -34,7 +36,7 @@ class OperatorTiming:
 
 @torch.no_grad()
 def time_operator(
-    shape: Shape, pattern: Pattern, density: float, device: torch.device, dtype: torch.dtype
+    shape: Shape, pattern: Settings, density: float, device: torch.device, dtype: torch.dtype
 ) -> OperatorTiming:
     # Tokens before heads in memory, as the models have them.
     q, k, v = torch.randn(3, 1, shape.tokens, shape.heads, shape.head_size, device=device, dtype=dtype).transpose(2, 3)
@@ -59,6 +61,15 @@ def time_operator(
         require_close(contenders["flex"]()[:, [0, -1]], uncompensated, "FlexAttention")
     contenders["ours"] = partial(attend, q, k, v, bits, pattern, exact, None, backend)
     error = require_close(contenders["ours"]()[:, [0, -1]], reference(pattern), "The operator")
+    if pattern.order == "tiled":  # A layer reorders its input, which is the size of v, and its output.
+        order, back = tiling(shape.grid, pattern.block_size, shape.tokens, device)
+        untiled = contenders["ours"]
+
+        def with_reordering() -> Tensor:
+            v.transpose(1, 2).flatten(2).index_select(1, order)
+            return untiled().transpose(1, 2).flatten(2).index_select(1, back)
+
+        contenders["ours"] = with_reordering
 
     seconds = median_seconds(contenders, device, rounds=5, calls=min(max(2**36 // (shape.heads * masked**2), 1), 5))
     kept = mask.float().mean().item()

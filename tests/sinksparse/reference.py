@@ -54,3 +54,18 @@ def mass_by_token(q, k, block_size, exact_tokens=0, key_mask=None):
             block_queries = (queries // block_size == i // block_size).sum()
             mass[b, :, i // block_size].index_add_(1, torch.arange(masked) // block_size, weights / block_queries)
     return mass
+
+
+def error_by_block(queries, k, v, query_weights, outlet, pattern, exact_tokens, key_mask):
+    queries, k, v, outlet = (x.double() for x in (queries, k, v, outlet))
+    masked, scale = k.shape[2] - exact_tokens, k.shape[3] ** -0.5
+    logits = (queries @ k.mT * scale).masked_fill(~key_mask[:, None, None], -math.inf)
+    weights, normaliser = logits.softmax(-1), logits.logsumexp(-1, keepdim=True)
+    dense, columns = weights @ v, []
+    for block in torch.arange(masked).split(pattern.block_size):
+        delta = weights[..., block] @ v[:, :, block] - weights[..., block].sum(-1, keepdim=True) * dense
+        for group in block.split(pattern.group_size) if pattern.compensation != "none" else ():
+            mean_k, mean_v = (x[:, :, group].mean(2, keepdim=True) for x in (k, v))
+            delta -= (len(group) * (queries @ mean_k.mT * scale - normaliser).exp()).clamp(max=4) * (mean_v - dense)
+        columns.append(((delta @ outlet).square().sum(-1) * query_weights[:, None]).unflatten(-1, (-1, 16)).sum(-1))
+    return torch.stack(columns, dim=-1)

@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 
 import sinksparse_plugin as sinksparse
-from sinksparse_plugin.ops.bits import unpack_bits
+from sinksparse_plugin.ops.bits import pack_bits, unpack_bits
 from tests.sinksparse.reference import mass_by_token
-from tests.sinksparse.tiny import Wan, ZImage, hook_count
+from tests.sinksparse.tiny import Wan, ZImage, calibrated, hook_count
 
 
 @pytest.mark.parametrize("family", [Wan, ZImage])
@@ -65,3 +65,49 @@ def test_nan_is_refused_and_its_layer_named():
 def test_bad_input_is_named(settings, sparsity, message):
     with pytest.raises(ValueError, match=message):
         sinksparse.Calibration(Wan.model(), **settings).masks(**sparsity)
+
+
+def scores_of(family, model):
+    with sinksparse.Calibration(model, block_size=16) as calibration:
+        family.call(model)
+    (statistics,) = calibration.observers["transformer"].by_grid.values()
+    return statistics.bands[0].scores
+
+
+def test_scaling_z_images_output_projection_which_a_norm_follows_changes_no_score():
+    model = ZImage.model()
+    before = scores_of(ZImage, model)
+    model.layers[0].attention.to_out[0].weight *= 100
+    torch.testing.assert_close(scores_of(ZImage, model), before, rtol=0.02, atol=0)
+
+
+@pytest.mark.parametrize("family", [Wan, ZImage])
+def test_a_score_predicts_how_far_the_residual_stream_moves_when_its_block_is_left_out(family):
+    model = family.model(layers=1)
+    block = model.blocks[0] if family is Wan else model.noise_refiner[0]
+    scores, streams = scores_of(family, model)[0], []
+    masks = calibrated(family, model, 1.0)
+    blocks = masks.bits[0].shape[3]
+    mask = unpack_bits(masks.bits[0], blocks)
+    mask[0, 0, 1, 2, 7] = False
+    with (block.norm2 if family is Wan else block.ffn_norm1).register_forward_pre_hook(
+        lambda _, x: streams.append(x[0])
+    ):
+        family.call(model)
+        with sinksparse.apply(model, sinksparse.Masks(masks.header, [pack_bits(mask)])):
+            family.call(model)
+    moved = ((streams[1] - streams[0]).square().sum(-1) / streams[0].square().sum(-1)).sum() / 16
+    assert scores[1, 2, 7].item() == pytest.approx(moved.item(), rel=0.2)
+
+
+def test_each_phase_has_its_own_density_and_a_far_noise_level_runs_dense():
+    model = Wan.model()
+    with sinksparse.Calibration(model, block_size=16, phase_weights=[3, 1]) as calibration:
+        for timestep in (1000, 800):
+            Wan.call(model, timestep=timestep)
+    masks = calibration.masks(density=0.4)
+    assert masks.density == pytest.approx(0.4, abs=0.01)
+    for timestep, density in ((950, 0.6), (700, 0.2), (100, 1.0)):
+        with sinksparse.apply(model, masks) as run:
+            Wan.call(model, timestep=timestep)
+        assert run.report().density == pytest.approx(density, abs=0.01)

@@ -32,12 +32,12 @@ class Wan:
         return _randomised(WanTransformer3DModel(**sizes, **heads, num_layers=layers))
 
     @staticmethod
-    def call(model, rows=7, columns=10, seed=0):
+    def call(model, rows=7, columns=10, seed=0, timestep=600):
         noise = torch.Generator().manual_seed(seed)
         latents = torch.randn(2, 4, 3, 2 * rows, 2 * columns, generator=noise)
         text = torch.randn(2, 5, 8, generator=noise)
         like = model.proj_out.weight
-        return model(latents.to(like), torch.tensor([600.0, 600.0], device=like.device), text.to(like)).sample
+        return model(latents.to(like), torch.full((2,), float(timestep), device=like.device), text.to(like)).sample
 
 
 class ZImage:

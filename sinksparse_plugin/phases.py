@@ -1,0 +1,35 @@
+"""Dividing a generation into phases, and its density among them."""
+
+import numpy as np
+
+from sinksparse_plugin.masks import Phase
+from sinksparse_plugin.statistics import Band
+
+_NEAR = 0.15  # A noise level further than this from any that was seen runs dense.
+
+
+def phases_of(bands: list[Band]) -> list[Phase]:
+    """Each reaches halfway to its neighbours, so that masks serve another step count too."""
+    highest, lowest = ([end(band.levels) for band in bands] for end in (max, min))
+    borders = [1.0, *((low + high) / 2 for low, high in zip(lowest, highest[1:], strict=False)), 0.0]
+    return [
+        Phase(
+            highest_noise=min(highest[n] + _NEAR, borders[n]),
+            lowest_noise=max(lowest[n] - _NEAR, borders[n + 1]),
+            calls=max(band.calls),
+        )
+        for n, band in enumerate(bands)
+    ]
+
+
+def phase_densities(calls: list[int], weights: tuple[float, ...], density: float, least: float) -> list[float]:
+    """Densities from `least` to 1 whose mean over the calls is `density`.
+
+    `weights` are for equal stretches of the generation, and a phase takes the mean of those that it spans.
+    """
+    shares = np.array(calls) / sum(calls)
+    spent = np.interp(np.cumsum([0, *shares]), np.linspace(0, 1, len(weights) + 1), np.cumsum([0, *weights]))
+    own = np.diff(spent) / shares
+    scales = np.sort([*(least / own), *(1 / own)])  # The mean density is linear between these.
+    means = np.clip(scales[:, None] * own, least, 1) @ shares
+    return np.clip(np.interp(density, means, scales) * own, least, 1).tolist()
