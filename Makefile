@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test lint
+.PHONY: demo test lint vbench
 
 demo: $(INSTALLED)
 	$(BIN)/sinksparse demo --force
@@ -15,6 +15,11 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# VBench pins libraries that this project can't use, so it gets an environment of its own, of about 7 GB.
+vbench:
+	$(PYTHON) -m venv .venv-vbench
+	.venv-vbench/bin/python -m pip install --quiet vbench==0.1.5 torch==2.14.1 torchvision==0.29.1
 
 $(INSTALLED): pyproject.toml constraints.txt
 	test -d .venv || $(PYTHON) -m venv .venv

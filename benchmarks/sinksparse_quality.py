@@ -13,9 +13,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import sinksparse_plugin as sinksparse
 from benchmarks.sinksparse_rivals import RunTimeTopK, WithVariance
-from sinksparse_plugin.commands.media import psnr
 from sinksparse_plugin.commands.pipeline import Generator
 from sinksparse_plugin.commands.recipe import Recipe
+from sinksparse_plugin.evaluation.metrics import psnr
 from sinksparse_plugin.ops.bits import pack_bits, unpack_bits
 from sinksparse_plugin.processors import Handler, Swap, make_processors
 from sparseattn_core.devices import choose_device

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -17,6 +18,7 @@ from sinksparse_plugin.phases import phase_densities, phases_of
 from sinksparse_plugin.processors import Swap, make_processors
 from sinksparse_plugin.settings import Settings
 from sinksparse_plugin.statistics import Band
+from sinksparse_plugin.statistics_file import Bands, load_bands, save_bands
 from sparseattn_core.backends import Backend, require_backend
 from sparseattn_core.errors import InputError
 from sparseattn_core.schema import require_share
@@ -24,7 +26,7 @@ from sparseattn_core.schema import require_share
 DEFAULT_DENSITY = 0.3
 
 
-def check_sparsity(density: float | None, tau: float | None) -> None:
+def _check_sparsity(density: float | None, tau: float | None) -> None:
     if density is not None and tau is not None:
         raise InputError("Give density or tau, not both.")
     for name, value in (("density", density), ("tau", tau)):
@@ -64,7 +66,7 @@ class Calibration:
         self, density: float | None = None, tau: float | None = None, *, provenance: Provenance | None = None
     ) -> Masks:
         """Masks for every grid seen so far, that keep `density` of the blocks or cover `tau` of their scores."""
-        check_sparsity(density, tau)
+        _check_sparsity(density, tau)
         if density is None and tau is None:
             density = DEFAULT_DENSITY
         sets, bits = [], []
@@ -83,8 +85,22 @@ class Calibration:
         )
         return Masks(header, bits)
 
-    def _bands(self) -> dict[tuple[str, Grid], list[Band]]:
-        """By transformer and grid. A band that some layer missed, as in an interrupted call, is left out."""
+    def save_statistics(
+        self, path: str | Path, overwrite: bool = False, *, provenance: Provenance | None = None
+    ) -> None:
+        """Write all that has been seen, for `load_statistics`."""
+        save_bands(path, self._bands(), self.settings, provenance or Provenance(), self._fingerprints, overwrite)
+
+    def load_statistics(self, source: str | Path) -> None:
+        """Go on from a file, in place of what has been seen so far. It must be of this model and these settings."""
+        loaded = load_bands(source, self.settings, self._fingerprints)
+        for observer in self.observers.values():
+            observer.by_grid.clear()
+        for (name, grid), bands in loaded.items():
+            self.observers[name].statistics_at(grid).bands = bands
+
+    def _bands(self) -> Bands:
+        """A band that some layer missed, as in an interrupted call, is left out."""
         found = {}
         for name, observer in self.observers.items():
             for grid, statistics in observer.by_grid.items():

@@ -45,8 +45,26 @@ class Provenance(Schema):
     prompts: list[str] = Field(default_factory=list)
     seeds: list[int] = Field(default_factory=list)
     generation: dict[str, Any] = Field(default_factory=dict)
+    scheduler: dict[str, Any] = Field(default_factory=dict)
     density: Share | None = None
     tau: Share | None = None
+
+
+class Validation(Schema):
+    """Sparse against dense, on prompts and seeds that the masks were not calibrated on."""
+
+    prompts: list[str]
+    seeds: list[int]
+    psnr: float
+    speed_up: float  # Of whole generations.
+    device: str
+    backend: str
+    target_psnr: float | None = None  # If given, the density was chosen on these prompts.
+
+    def __str__(self) -> str:
+        prompts = "prompts that chose the density" if self.target_psnr else "prompts not calibrated on"
+        speed = f"{self.speed_up:.2f}× as fast ({self.backend} back end, {self.device})"
+        return f"On {len(self.prompts)} {prompts}: {self.psnr:.1f} dB PSNR against dense, and {speed}."
 
 
 class MasksHeader(Header):
@@ -57,6 +75,7 @@ class MasksHeader(Header):
     provenance: Provenance
     fingerprints: dict[str, Fingerprint]
     sets: Annotated[list[MaskSet], Field(min_length=1)]
+    validation: Validation | None = None
 
 
 class Masks:
@@ -101,6 +120,11 @@ class Masks:
             for phase, layers in zip(mask_set.phases, phases, strict=True)
         ]
         return sum(calls * density for calls, density in weighted) / sum(calls for calls, _ in weighted)
+
+    def head_densities(self, mask_set: int) -> Tensor:
+        """(phases, layers, heads) of one set."""
+        bits = self.bits[mask_set]
+        return torch.tensor([_density(head[None]) for head in bits.flatten(0, 2)]).view(bits.shape[:3])
 
     def save(self, path: str | Path, overwrite: bool = False) -> None:
         save_artifact(path, self.header, {f"bits.{n}": bits for n, bits in enumerate(self.bits)}, overwrite)

@@ -43,12 +43,15 @@ class Observer(Handler):
     def _leave_block(self, *call: Any) -> None:
         self._block_arguments = None
 
+    def statistics_at(self, grid: Grid) -> Statistics:
+        return self.by_grid.setdefault(grid, Statistics(len(self._blocks), len(self._settings.phase_weights)))
+
     def note_dense(self, reason: str) -> None:
         self.skipped[reason] += 1
 
     def attend(self, layer: int, inputs: LayerInput) -> Tensor:
         output, (grid, noise_level) = inputs.run_stock(), inputs.call
-        statistics = self.by_grid.setdefault(grid, Statistics(len(self._blocks), len(self._settings.phase_weights)))
+        statistics = self.statistics_at(grid)
         with torch.no_grad():
             if self._settings.score == "mass":
                 q, k, _ = inputs.project(self._settings)

@@ -1,6 +1,7 @@
 # The embedded model: 9×20×28 = 5,040 tokens.
 model: small-wan
 prompts: small-wan
+test_prompts: small-wan-test
 generation:
   height: 160
   width: 224

@@ -1,6 +1,7 @@
 # The embedded model: 64×64 = 4,096 image tokens, and the caption.
 model: small-zimage
 prompts: small-zimage
+test_prompts: small-zimage-test
 generation:
   height: 256
   width: 256

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from typer import Option
+from typer import Argument, Option
 
 from sparseattn_core import cli
 
@@ -17,7 +17,11 @@ Guidance = Annotated[float | None, Option(help="The guidance scale. Default: the
 Preset = Annotated[Literal["default", "paper"] | None, Option(help="The method's settings as a whole.")]
 BlockSize = Annotated[int | None, Option(help="Tokens in a block. The kernels take 64 and 128.")]
 GroupSize = Annotated[int | None, Option(help="Tokens in a pooled group. Default: a quarter of a block.")]
-Seed = Annotated[int, Option(min=0, max=2**63 - 1)]
+Seed = Annotated[int, Option(min=0, max=2**62)]
+MasksFile = Annotated[str | None, Option(help="A file or hf://owner/repo/file. Embedded models have their own.")]
+AllowOtherWeights = Annotated[
+    bool, Option("--allow-other-weights", help="Accept masks of another checkpoint of the same shape.")
+]
 
 
 @app.command()
@@ -28,7 +32,13 @@ def calibrate(
     prompts: cli.PromptsOption = None,
     preset: Preset = None,
     density: Annotated[float | None, Option(help="The share of blocks to keep. Default: 0.3.")] = None,
-    tau: Annotated[float | None, Option(help="The share of each row's mass to cover, in place of a density.")] = None,
+    tau: Annotated[float | None, Option(help="The share of the scores to cover, in place of a density.")] = None,
+    target_psnr: Annotated[float | None, Option(help="Find the lowest density that reaches this, in dB.")] = None,
+    statistics: Annotated[
+        Path | None, Option(help="Keep the statistics in this file. With it, another density needs no new calibration.")
+    ] = None,
+    test_prompts: Annotated[str | None, Option(help="Prompts to check the masks on. Default: the recipe's.")] = None,
+    checks: Annotated[int | None, Option(help="How many of them, each dense and sparse. Default: 2.")] = None,
     block_size: BlockSize = None,
     group_size: GroupSize = None,
     seeds: Annotated[int | None, Option(help="Generations of each prompt. Default: the recipe's, or 1.")] = None,
@@ -41,13 +51,14 @@ def calibrate(
     backend: cli.BackendOption = "auto",
     force: cli.ForceOption = False,
 ) -> None:
-    """Generate a prompt set dense, and write masks for the model at that size."""
+    """Generate a prompt set dense, write masks for the model at that size, and check them on other prompts."""
     from sinksparse_plugin.commands.calibrate import run_calibration
     from sinksparse_plugin.commands.recipe import Recipe
 
     recipe = Recipe.choose(model, config, "sinksparse").with_generation(height, width, frames, steps, guidance)
-    recipe = recipe.with_method(preset, block_size, group_size).with_calibration(prompts, seeds, density, tau)
-    run_calibration(recipe, out, device, backend, force)
+    recipe = recipe.with_method(preset, block_size, group_size).with_sparsity(density, tau, target_psnr)
+    recipe = recipe.with_options(prompts=prompts, seeds=seeds, test_prompts=test_prompts, checks=checks)
+    run_calibration(recipe, out, statistics, device, backend, force)
 
 
 @app.command()
@@ -56,7 +67,7 @@ def generate(
     out: Annotated[Path, Option(help="A video (.mp4, .gif) or an image (.png, .jpg, .webp).")],
     model: cli.ModelOption = None,
     config: cli.ConfigOption = None,
-    masks: Annotated[str | None, Option(help="A file or hf://owner/repo/file. Embedded models have their own.")] = None,
+    masks: MasksFile = None,
     dense: Annotated[bool, Option("--dense", help="Use no masks, for comparison.")] = False,
     seed: Seed = 0,
     height: Height = None,
@@ -64,9 +75,7 @@ def generate(
     frames: Frames = None,
     steps: Steps = None,
     guidance: Guidance = None,
-    allow_other_weights: Annotated[
-        bool, Option("--allow-other-weights", help="Accept masks of another checkpoint of the same shape.")
-    ] = False,
+    allow_other_weights: AllowOtherWeights = False,
     device: cli.DeviceOption = None,
     backend: cli.BackendOption = "auto",
     force: cli.ForceOption = False,
@@ -81,6 +90,70 @@ def generate(
         recipe = recipe.with_size_of(found.header.provenance.generation)
     recipe = recipe.with_generation(height, width, frames, steps, guidance)
     run_generation(recipe, found, prompt, seed, out, allow_other_weights, device, backend, force)
+
+
+@app.command()
+def evaluate(
+    out: Annotated[Path, Option(help="The folder for the results, the page and the outputs.")] = Path(
+        "outputs/evaluation"
+    ),
+    model: cli.ModelOption = None,
+    config: cli.ConfigOption = None,
+    masks: MasksFile = None,
+    prompts: cli.PromptsOption = None,
+    seed: Annotated[int, Option(min=0, max=2**62, help="Of the first prompt. Each later one takes the next.")] = 1000,
+    lpips: Annotated[bool, Option("--lpips", help="Add LPIPS, which needs torchvision.")] = False,
+    vbench: Annotated[bool, Option("--vbench", help="Score both sets of videos with VBench.")] = False,
+    vbench_env: Annotated[Path, Option(help="VBench's environment, from `make vbench`.")] = Path(".venv-vbench"),
+    dimension: Annotated[list[str] | None, Option(help="Of VBench; repeatable. Default: all seven.")] = None,
+    height: Height = None,
+    width: Width = None,
+    frames: Frames = None,
+    steps: Steps = None,
+    guidance: Guidance = None,
+    allow_other_weights: AllowOtherWeights = False,
+    device: cli.DeviceOption = None,
+    backend: cli.BackendOption = "auto",
+    force: cli.ForceOption = False,
+    json: cli.JsonOption = False,
+) -> None:
+    """Generate a prompt set dense and sparse on the same seeds, and compare them."""
+    from sinksparse_plugin.commands.evaluate import Evaluation
+    from sinksparse_plugin.commands.generate import find_masks
+    from sinksparse_plugin.commands.recipe import Recipe
+    from sinksparse_plugin.evaluation.vbench import DIMENSIONS
+
+    recipe = Recipe.choose(model, config, "sinksparse").with_options(test_prompts=prompts)
+    found = find_masks(masks, recipe)
+    if config is None:
+        recipe = recipe.with_size_of(found.header.provenance.generation)
+    recipe = recipe.with_generation(height, width, frames, steps, guidance)
+    dimensions = dimension or list(DIMENSIONS if vbench else ())
+    evaluation = Evaluation(
+        recipe, found, out.expanduser(), seed, lpips, vbench_env, dimensions, allow_other_weights, backend
+    )
+    evaluation.run(device, force, json)
+
+
+@app.command()
+def inspect(
+    file: Annotated[str, Argument(help="A masks file, or hf://owner/repo/file.")],
+    plot: Annotated[Path | None, Option(help="Draw the densities and one mask in this .png, .svg or .pdf.")] = None,
+    mask_set: Annotated[int, Option("--set", min=0, help="The transformer and grid to draw.")] = 0,
+    phase: Annotated[int, Option(min=0, help="Of the mask to draw.")] = 0,
+    layer: Annotated[int, Option(min=0, help="Of the mask to draw.")] = 0,
+    head: Annotated[int, Option(min=0, help="Of the mask to draw.")] = 0,
+    force: cli.ForceOption = False,
+    json: cli.JsonOption = False,
+) -> None:
+    """Show a masks file's settings, provenance, densities and check."""
+    from sinksparse_plugin.commands.inspect import print_masks, save_plot
+    from sinksparse_plugin.masks import Masks
+
+    masks = Masks.load(file)
+    if plot is not None:
+        save_plot(masks, plot, mask_set, phase, layer, head, force)
+    print_masks(masks, json)
 
 
 @app.command()

@@ -1,33 +1,123 @@
 """`sinksparse calibrate`."""
 
+from collections.abc import Callable
 from pathlib import Path
 
-from sinksparse_plugin.calibration import Calibration, check_sparsity
+from rich.progress import Progress
+
+from sinksparse_plugin.calibration import Calibration
 from sinksparse_plugin.commands.pipeline import Generator
 from sinksparse_plugin.commands.recipe import Recipe
-from sinksparse_plugin.masks import Provenance
+from sinksparse_plugin.commands.validation import Validator
+from sinksparse_plugin.masks import Masks, Provenance
 from sinksparse_plugin.settings import Settings
+from sinksparse_plugin.statistics_file import StatisticsHeader
+from sparseattn_core.artifacts import load_header
 from sparseattn_core.backends import Backend
 from sparseattn_core.cli import progress_bars, say
 from sparseattn_core.devices import choose_device
+from sparseattn_core.errors import InputError, MismatchError
 from sparseattn_core.outputs import prepare_output
 from sparseattn_core.prompts import load_prompts
 
+_DENSITY_STEPS = 32  # A target is searched for among the multiples of 1/32, in five tries.
 
-def run_calibration(recipe: Recipe, out: Path, device: str | None, backend: Backend, force: bool) -> None:
-    check_sparsity(recipe.density, recipe.tau)
-    settings = Settings.from_preset(**recipe.method)
-    prompts = load_prompts(recipe.prompts)
-    prepare_output(out, force)
-    generator = Generator(recipe, choose_device(device))
 
+def run_calibration(
+    recipe: Recipe, out: Path, statistics: Path | None, device: str | None, backend: Backend, force: bool
+) -> None:
+    settings, prompts = Settings.from_preset(**recipe.method), load_prompts(recipe.prompts)
+    held_out = _held_out_prompts(recipe, prompts)
     # No two generations share their noise.
-    runs = list(enumerate(prompts * recipe.seeds))
-    with Calibration(generator.pipe, backend=backend, **settings.model_dump()) as calibration, progress_bars() as bars:
-        for seed, prompt in bars.track(runs, description="Calibrating"):
-            generator.run(prompt, seed, bars, "Steps", output_type="latent")
-    seeds = [seed for seed, _ in runs]
-    provenance = Provenance(model=recipe.model, prompts=prompts, seeds=seeds, generation=recipe.generation.keywords())
-    masks = calibration.masks(recipe.density, recipe.tau, provenance=provenance)
+    seeds, generation = list(range(len(prompts) * recipe.seeds)), recipe.generation.keywords()
+    provenance = Provenance(
+        model=recipe.model, prompts=prompts, seeds=seeds, generation=generation, scheduler=recipe.scheduler
+    )
+    prepare_output(out, force)
+    checkpoint = (statistics or out.with_name(f"{out.name}.unfinished")).expanduser()
+    if checkpoint.resolve() == out.expanduser().resolve():
+        raise InputError("--statistics and --out must be two files.")
+    prepare_output(checkpoint, overwrite=True)
+    finished = _finished_generations(checkpoint, settings, provenance)
+
+    generator = Generator(recipe, choose_device(device))
+    calibration = Calibration(generator.pipe, backend=backend, **settings.model_dump())
+    if finished:
+        calibration.load_statistics(checkpoint)
+        say(f"{checkpoint} has {finished} of the {len(seeds)} generations.")
+    with progress_bars() as bars:
+        for seed in bars.track(seeds[finished:], description="Calibrating"):
+            with calibration:
+                generator.run(prompts[seed % len(prompts)], seed, bars, "Steps", output_type="latent")
+            so_far = provenance.model_copy(update={"seeds": seeds[: seed + 1]})
+            calibration.save_statistics(checkpoint, overwrite=True, provenance=so_far)
+        masks = _checked_masks(recipe, calibration, provenance, generator, held_out, backend, bars)
     masks.save(out, overwrite=force)
-    say(f"Wrote {out}: preset {settings.preset}, density {masks.density:.3f}, from {len(runs)} generations.")
+    if statistics is None:
+        checkpoint.unlink()
+    say(f"Wrote {out}: preset {settings.preset}, density {masks.density:.3f}, from {len(seeds)} generations.")
+    if (validation := masks.header.validation) is not None:
+        say(validation)
+        if validation.speed_up < 1.05:
+            say("That is no gain: attention is too small a part of the work at this size, or this density is too high.")
+
+
+def _held_out_prompts(recipe: Recipe, prompts: list[str]) -> list[str]:
+    if not recipe.checks:
+        if recipe.target_psnr is not None:
+            raise InputError("A target PSNR needs prompts to check on. Raise --checks.")
+        return []
+    held_out = [prompt for prompt in load_prompts(recipe.test_prompts) if prompt not in prompts]
+    if not held_out:
+        raise InputError(f"Every prompt of {recipe.test_prompts} is calibrated on. Give other --test-prompts.")
+    return held_out[: recipe.checks]
+
+
+def _finished_generations(checkpoint: Path, settings: Settings, provenance: Provenance) -> int:
+    if not checkpoint.exists():
+        return 0
+    header = load_header(checkpoint, StatisticsHeader)
+    done = len(header.provenance.seeds)
+    wanted = {**dict(settings), **dict(provenance), "seeds": provenance.seeds[:done]}
+    for key, found in {**dict(header.settings), **dict(header.provenance)}.items():
+        if found != wanted[key]:
+            raise MismatchError(
+                f"{checkpoint} is from a calibration with other {key}. Run that one, or delete the file."
+            )
+    return done
+
+
+def _checked_masks(
+    recipe: Recipe,
+    calibration: Calibration,
+    provenance: Provenance,
+    generator: Generator,
+    held_out: list[str],
+    backend: Backend,
+    bars: Progress,
+) -> Masks:
+    if not held_out:
+        return calibration.masks(recipe.density, recipe.tau, provenance=provenance)
+    seeds = [len(provenance.seeds) + n for n in range(len(held_out))]
+    validator = Validator(generator, held_out, seeds, backend, bars)
+
+    def checked(density: float | None) -> Masks:
+        masks = calibration.masks(density, recipe.tau, provenance=provenance)
+        validation = validator.check(masks).model_copy(update={"target_psnr": recipe.target_psnr})
+        masks.header = masks.header.model_copy(update={"validation": validation})
+        return masks
+
+    return checked(recipe.density) if recipe.target_psnr is None else _sparsest_reaching(recipe.target_psnr, checked)
+
+
+def _sparsest_reaching(target: float, checked: Callable[[float], Masks]) -> Masks:
+    failing, reaching, best = 0, _DENSITY_STEPS + 1, None
+    while reaching - failing > 1:
+        middle = (failing + reaching) // 2
+        masks = checked(middle / _DENSITY_STEPS)
+        psnr = masks.header.validation.psnr if masks.header.validation else 0
+        say(f"Density {masks.density:.3f} gives {psnr:.1f} dB.")
+        failing, reaching, best = (failing, middle, masks) if psnr >= target else (middle, reaching, best)
+    if best is None:
+        raise InputError(f"No density reaches {target} dB. Lower the target: the statistics are kept for that run.")
+    return best

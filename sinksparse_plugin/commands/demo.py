@@ -5,12 +5,13 @@ from pathlib import Path
 import numpy as np
 
 from sinksparse_plugin.commands.generate import find_masks
-from sinksparse_plugin.commands.media import VIDEO_SUFFIXES, psnr, require_suffix, save_frames
+from sinksparse_plugin.commands.media import VIDEO_SUFFIXES, require_suffix, save_frames
 from sinksparse_plugin.commands.pipeline import Generator
 from sinksparse_plugin.commands.recipe import Recipe
+from sinksparse_plugin.evaluation.metrics import psnr
 from sinksparse_plugin.inference import apply
 from sparseattn_core.cli import progress_bars, say
-from sparseattn_core.devices import choose_device, describe, timed
+from sparseattn_core.devices import choose_device, describe
 from sparseattn_core.outputs import prepare_output
 
 
@@ -21,15 +22,12 @@ def run_demo(out: Path, prompt: str, seed: int, device_name: str | None, force: 
     generator, masks = Generator(recipe, device), find_masks(None, recipe)
     say(f"small-wan on {describe(device)}: {prompt}")
     with progress_bars() as bars:
-
-        def generate(label: str) -> tuple[np.ndarray, float]:
-            if device.type == "cuda":  # Compiling the kernels is a cost of the first run only.
-                generator.run(prompt, seed, bars, "Warming up", num_inference_steps=2, output_type="np")
-            return timed(lambda: generator.frames(prompt, seed, bars, label), device)
-
-        dense, dense_seconds = generate("Dense")
+        generator.warm_up(bars)
+        dense, dense_seconds = generator.timed_frames(prompt, seed, bars, "Dense")
+        with apply(generator.pipe, masks):
+            generator.warm_up(bars)
         with apply(generator.pipe, masks) as run:
-            sparse, sparse_seconds = generate("Sparse")
+            sparse, sparse_seconds = generator.timed_frames(prompt, seed, bars, "Sparse")
     save_frames(np.concatenate([dense, sparse], axis=2), out, recipe.fps)
     say(run.report())
     say(

@@ -11,7 +11,7 @@ from sinksparse_plugin.small_models import SMALL_MODELS
 from sparseattn_core.backends import Backend
 from sparseattn_core.bundled import bundled_folder
 from sparseattn_core.cli import progress_bars, say
-from sparseattn_core.devices import choose_device, timed
+from sparseattn_core.devices import choose_device
 from sparseattn_core.errors import InputError
 from sparseattn_core.outputs import prepare_output
 
@@ -21,7 +21,7 @@ def find_masks(source: str | None, recipe: Recipe) -> Masks:
         return Masks.load(source)
     if recipe.model in SMALL_MODELS:
         return Masks.load(bundled_folder("calibration_masks") / f"{recipe.model}.safetensors")
-    raise InputError("Give --masks with a file from `sinksparse calibrate`, or --dense.")
+    raise InputError("Give --masks with a file from `sinksparse calibrate`.")
 
 
 def run_generation(
@@ -39,11 +39,10 @@ def run_generation(
     prepare_output(out, force)
     device = choose_device(device_name)
     generator = Generator(recipe, device)
-    has_frames = generator.makes_video and recipe.generation.num_frames != 1
-    require_suffix(out, VIDEO_SUFFIXES if has_frames else IMAGE_SUFFIXES)
+    require_suffix(out, VIDEO_SUFFIXES if generator.has_frames else IMAGE_SUFFIXES)
     run = masks and apply(generator.pipe, masks, backend=backend, allow_other_weights=allow_other_weights)
     with progress_bars() as bars:
-        frames, seconds = timed(lambda: generator.frames(prompt, seed, bars, "Generating"), device)
+        frames, seconds = generator.timed_frames(prompt, seed, bars, "Generating")
     save_frames(frames, out, recipe.fps)
     if run:
         say(run.report())

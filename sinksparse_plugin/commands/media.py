@@ -27,8 +27,3 @@ def save_frames(frames: np.ndarray, path: Path, fps: int) -> None:
                 export_to_gif(pictures, str(draft), fps=fps)
             case _:
                 pictures[0].save(draft)
-
-
-def psnr(frames: np.ndarray, reference: np.ndarray) -> float:
-    with np.errstate(divide="ignore"):
-        return float(-10 * np.log10(np.mean(np.square(frames - reference), dtype=np.float64)))

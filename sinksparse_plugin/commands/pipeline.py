@@ -12,7 +12,7 @@ from rich.progress import Progress
 from sinksparse_plugin.adapters import adapted_transformers
 from sinksparse_plugin.commands.recipe import Recipe
 from sinksparse_plugin.small_models import SMALL_MODELS
-from sparseattn_core.devices import choose_dtype
+from sparseattn_core.devices import choose_dtype, timed
 from sparseattn_core.errors import InputError
 
 
@@ -20,17 +20,23 @@ class Generator:
     """A pipeline, set up and called as its recipe says."""
 
     def __init__(self, recipe: Recipe, device: torch.device) -> None:
-        self.recipe = recipe
+        self.recipe, self.device = recipe, device
         self.pipe = _load_pipeline(recipe, device)
         self._parameters = inspect.signature(self.pipe.__call__).parameters
-        self.makes_video = "num_frames" in self._parameters
+        self._makes_video = "num_frames" in self._parameters
+        self.has_frames = self._makes_video and recipe.generation.num_frames != 1
         if unknown := sorted(recipe.generation.keywords().keys() - self._parameters.keys()):
             raise InputError(f"{type(self.pipe).__name__} takes no {unknown[0]}. Leave it out.")
 
-    def frames(self, prompt: str, seed: int, bars: Progress, label: str) -> np.ndarray:
-        """(frames, height, width, 3), from 0 to 1. An image is one frame."""
-        output = self.run(prompt, seed, bars, label, output_type="np")[0]
-        return output[0] if self.makes_video else output
+    def warm_up(self, bars: Progress) -> None:
+        """On a GPU, compiling kernels and planning convolutions are costs of the first run only."""
+        if self.device.type == "cuda":
+            self.run("warming up", 0, bars, "Warming up", num_inference_steps=2, output_type="np")
+
+    def timed_frames(self, prompt: str, seed: int, bars: Progress, label: str) -> tuple[np.ndarray, float]:
+        """Frames (frames, height, width, 3) from 0 to 1, of which an image is one, and the seconds that they took."""
+        output, seconds = timed(lambda: self.run(prompt, seed, bars, label, output_type="np")[0], self.device)
+        return output[0] if self._makes_video else output, seconds
 
     def run(self, prompt: str, seed: int, bars: Progress, label: str, **overrides: Any) -> Any:
         keywords = {**self.recipe.generation.keywords(), **overrides}

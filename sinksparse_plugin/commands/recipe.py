@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveInt, StrictBool
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, StrictBool, model_validator
 
 from sparseattn_core.recipes import BaseRecipe, DtypeName
 from sparseattn_core.schema import Schema, Share
@@ -30,7 +30,11 @@ def _given(**options: Any) -> dict[str, Any]:
 
 
 class Recipe(BaseRecipe):
+    path_keys = ("model", "prompts", "test_prompts")
+
     prompts: str = "scenes"
+    test_prompts: str = "scenes-test"
+    checks: NonNegativeInt = 2
     seeds: PositiveInt = 1
     dtype: DtypeName = "bfloat16"
     vae_dtype: DtypeName = "float32"
@@ -41,6 +45,13 @@ class Recipe(BaseRecipe):
     method: dict[str, Any] = Field(default_factory=dict)
     density: Share | None = None
     tau: Share | None = None
+    target_psnr: PositiveFloat | None = None
+
+    @model_validator(mode="after")
+    def _one_sparsity(self) -> Self:
+        if sum(value is not None for value in (self.density, self.tau, self.target_psnr)) > 1:
+            raise ValueError("give only one of density, tau and target_psnr")
+        return self
 
     def _with(self, **changes: Any) -> Self:
         return self.parse({**self.model_dump(), **changes}, "Options")
@@ -60,8 +71,9 @@ class Recipe(BaseRecipe):
     def with_method(self, preset: str | None, block_size: int | None, group_size: int | None) -> Self:
         return self._with(method={**self.method, **_given(preset=preset, block_size=block_size, group_size=group_size)})
 
-    def with_calibration(
-        self, prompts: str | None, seeds: int | None, density: float | None, tau: float | None
-    ) -> Self:
-        sparsity = {} if density is None and tau is None else {"density": density, "tau": tau}
-        return self._with(**_given(prompts=prompts, seeds=seeds), **sparsity)
+    def with_sparsity(self, density: float | None, tau: float | None, target_psnr: float | None) -> Self:
+        sparsity = {"density": density, "tau": tau, "target_psnr": target_psnr}
+        return self._with(**sparsity) if _given(**sparsity) else self
+
+    def with_options(self, **options: Any) -> Self:
+        return self._with(**_given(**options))

@@ -19,7 +19,7 @@ def test_calibrate_and_then_generate_at_the_calibrated_size(tmp_path, capsys, fr
     prompts, masks, out = tmp_path / "prompts.txt", tmp_path / "new" / "masks.safetensors", tmp_path / name
     prompts.write_text("a cat\na retina\n")
     size = ["--height", 96, "--width", 128, "--frames", frames]
-    method = ["--preset", "paper", "--density", 0.5]
+    method = ["--preset", "paper", "--density", 0.5, "--checks", 0]
     assert run_command(main, "calibrate", *SMALL, *size, *method, "--prompts", prompts, "--out", masks) == 0
     header = sinksparse.Masks.load(masks).header
     assert (header.provenance.prompts, header.settings.compensation) == (["a cat", "a retina"], "paper")
