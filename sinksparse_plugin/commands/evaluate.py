@@ -75,7 +75,8 @@ class Evaluation:
         for name in (name for own in files for name in own.values()):
             prepare_output(self.folder / name, force)
         sparse = load_processors(pipe, self.masks, backend=self.backend, allow_other_weights=self.allow_other_weights)
-        processors, samples, noise_floor = {"dense": pipe.attn_processors, "sparse": sparse}, [], {}
+        processors, noise_floor = {"dense": pipe.attn_processors, "sparse": sparse}, {}
+        samples: list[dict[str, Any]] = []
         for n, prompt in enumerate(bars.track(prompts, description="Prompts")):
             seed, frames, seconds = self.first_seed + n, {}, {}
             for side in _SIDES:
