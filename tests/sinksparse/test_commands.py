@@ -2,8 +2,7 @@ import json
 
 import imageio.v3 as imageio
 import pytest
-import torch
-from diffusers import WanPipeline
+from diffusers import WanPipeline, ZImagePipeline
 
 import sinksparse_plugin as sinksparse
 from sinksparse_plugin.commands.app import main
@@ -65,15 +64,18 @@ def test_a_models_id_finds_its_recipe(file):
     assert Recipe.choose(recipe.model, None, "sinksparse") == recipe
 
 
-def test_small_wan_is_a_stock_pipeline_within_15_mb_that_its_masks_fit():
-    folder = sinksparse.small_model_path("small-wan")
+@pytest.mark.parametrize(
+    ("name", "pipeline", "tokens", "layers"),
+    [("small-wan", WanPipeline, 5040, 6), ("small-zimage", ZImagePipeline, 4096, 5)],
+)
+def test_an_embedded_model_is_a_stock_pipeline_within_15_mb_that_its_masks_fit(name, pipeline, tokens, layers):
+    folder = sinksparse.small_model_path(name)
     assert sum(file.stat().st_size for file in folder.rglob("*")) <= 15e6
-    pipe = WanPipeline.from_pretrained(folder)
-    size = {"height": 160, "width": 224, "num_frames": 33}
-    with sinksparse.apply(pipe, bundled_folder("calibration_masks") / "small-wan.safetensors") as run:
-        latents = pipe("a cat", **size, num_inference_steps=1, guidance_scale=1.0, output_type="latent").frames
-    assert latents.shape == torch.Size([1, 16, 9, 40, 56])
-    assert (run.report().sparse_calls, run.report().dense_calls) == (6, 0)
+    pipe, keywords = pipeline.from_pretrained(folder), Recipe.load(name, "sinksparse").generation.keywords()
+    with sinksparse.apply(pipe, bundled_folder("calibration_masks") / f"{name}.safetensors") as run:
+        latents = pipe("a cat", **keywords | {"num_inference_steps": 1}, output_type="latent", return_dict=False)[0]
+    assert latents[0, 0].numel() == 4 * tokens
+    assert (run.report().sparse_calls, run.report().dense_calls) == (layers, 0)
 
 
 def test_a_quoted_number_in_a_recipes_scheduler_is_a_number(tmp_path):
