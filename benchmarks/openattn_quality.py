@@ -41,7 +41,7 @@ def main(
     budgets: str = "0.01,0.02,0.05,0.1",
     without_proxies: bool = True,
 ) -> None:
-    recipe, device = Recipe.load(config, "openattn").with_options(preset=preset), choose_device(None)
+    recipe, device = Recipe.load(config, "openattn").with_method(preset=preset), choose_device(None)
     chat, keywords = Chat(recipe, device), recipe.apply_keywords()
     model, proxy_choices = chat.model, (True, False) if without_proxies else (True,)
     cases = list(itertools.product(map(float, budgets.split(",")), proxy_choices))

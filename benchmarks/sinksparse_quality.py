@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 import typer
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 
 import sinksparse_plugin as sinksparse
 from benchmarks.sinksparse_rivals import RunTimeTopK, WithVariance
+from sinksparse_plugin.commands.evaluate import NOISE_FLOOR_BACKENDS
 from sinksparse_plugin.commands.pipeline import Generator
 from sinksparse_plugin.commands.recipe import Recipe
 from sinksparse_plugin.evaluation.metrics import psnr
@@ -54,7 +55,7 @@ class Study:
         row = {"model": self.model, "block_size": self.block_size, "method": method, "density": density}
         print(json.dumps(row | {"psnr": round(float(np.mean(scores)), 2)}), flush=True)
 
-    def with_masks(self, masks: sinksparse.Masks, backend: Any = "auto") -> np.ndarray:
+    def with_masks(self, masks: sinksparse.Masks, backend: Any = "triton") -> np.ndarray:
         with sinksparse.apply(self.pipe, masks, backend=backend):
             return self.generate(*self.test_set)
 
@@ -94,10 +95,10 @@ def main(model: str, block_size: int) -> None:
         study.record("run-time top-k", density, study.with_rival(RunTimeTopK(default.settings, density)))
     study.sweep("no compensation", study.calibrate("paper", compensation="none"), CURVE)
 
-    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+    with sdpa_kernel(NOISE_FLOOR_BACKENDS):
         study.record("dense on another back end", 1.0, study.generate(*study.test_set))
     for name, masks in (("default", default.masks()), ("paper", paper.masks())):
-        study.record(f"{name}, Triton against PyTorch", 0.3, *(study.with_masks(masks, b) for b in ("auto", "torch")))
+        study.record(f"{name}, Triton against PyTorch", 0.3, *(study.with_masks(masks, b) for b in ("triton", "torch")))
 
     settings: dict[str, Any] = {}
     for name, change in CHANGES.items():

@@ -39,7 +39,7 @@ class Tally:
         self.dense_calls: Counter[str] = Counter()
         self._settings = settings
         self._backends: set[tuple[str, str | None]] = set()
-        self._sparse_calls: Counter[tuple[torch.device, int, Heads]] = Counter()
+        self._sparse_calls = 0
         self._usage: dict[tuple[torch.device, int, Heads], Tensor] = {}
 
     def count_sparse(self, q: Tensor, keys: Tensor, backend: str, reason: str | None) -> Tensor:
@@ -47,12 +47,12 @@ class Tally:
         kind = q.device, len(q), Heads(q.shape[1] // keys.shape[1], keys.shape[3], keys.element_size())
         if kind not in self._usage:
             self._usage[kind] = new_usage(q)
-        self._sparse_calls[kind] += 1
+        self._sparse_calls += 1
         self._backends.add((backend, reason))
         return self._usage[kind]
 
     def report(self) -> Report:
-        sparse = self._sparse_calls.total()
+        sparse = self._sparse_calls
         rows = size = size_in_16_bits = 0.0 if sparse else 1.0
         for kind, usage in self._usage.items():
             own_rows, own_size = mean_shares(usage, sparse, kind[2], self._settings)

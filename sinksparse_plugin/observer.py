@@ -31,6 +31,8 @@ class Observer(Handler):
 
     def watch_blocks(self, hooks: ExitStack) -> None:
         """An error is measured on the residual stream, which only the block round the attention sees."""
+        if self._settings.score != "error":
+            return
         for block in self._blocks:
             hooks.enter_context(block.register_forward_pre_hook(self._enter_block, with_kwargs=True))
             hooks.enter_context(block.register_forward_hook(self._leave_block, always_call=True))

@@ -29,9 +29,6 @@ class Tally:
     sparse_density_sum: float = 0.0
     dense_calls: Counter[str] = field(default_factory=Counter)
 
-    def clear(self) -> None:
-        self.sparse_calls, self.sparse_density_sum, self.dense_calls = Counter(), 0.0, Counter()
-
     def report(self) -> Report:
         sparse, dense = self.sparse_calls.total(), self.dense_calls.total()
         return Report(

@@ -1,9 +1,10 @@
 """YAML recipes: a model's id, how to run it, and the method's settings."""
 
 from pathlib import Path
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import yaml
+from pydantic import Field
 
 from sparseattn_core.bundled import bundled_folder, find_file
 from sparseattn_core.errors import InputError
@@ -13,11 +14,27 @@ from sparseattn_core.text import read_text
 DtypeName = Literal["bfloat16", "float16", "float32"]
 
 
+def given(**options: Any) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if value is not None}
+
+
 class BaseRecipe(Schema):
     path_keys: ClassVar[tuple[str, ...]] = ("model", "prompts")  # These may name a file beside the recipe.
 
     model: str
     prompts: str
+    dtype: DtypeName = "bfloat16"
+    method: dict[str, Any] = Field(default_factory=dict)
+
+    def _with(self, **changes: Any) -> Self:
+        return self.parse({**self.model_dump(), **changes}, "Options")
+
+    def with_options(self, **options: Any) -> Self:
+        """Command-line options override the recipe. Those left out are None."""
+        return self._with(**given(**options))
+
+    def with_method(self, **settings: Any) -> Self:
+        return self._with(method={**self.method, **given(**settings)})
 
     @classmethod
     def load(cls, name_or_path: str | Path, plugin: str) -> Self:

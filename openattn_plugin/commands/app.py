@@ -47,7 +47,8 @@ def index(
     from openattn_plugin.commands.index import run_indexing
     from openattn_plugin.commands.recipe import Recipe
 
-    recipe = Recipe.choose(model, config, "openattn").with_options(geometry=geometry, budget=budget, preset=preset)
+    recipe = Recipe.choose(model, config, "openattn").with_method(preset=preset)
+    recipe = recipe.with_options(geometry=geometry, budget=budget)
     run_indexing(recipe, document, out, device, backend, force)
 
 
@@ -69,8 +70,8 @@ def generate(
     from openattn_plugin.commands.generate import run_generation
     from openattn_plugin.commands.recipe import Recipe
 
-    recipe = Recipe.choose(model, config, "openattn")
-    recipe = recipe.with_options(geometry=geometry, budget=budget, preset=preset, max_new_tokens=max_new_tokens)
+    recipe = Recipe.choose(model, config, "openattn").with_method(preset=preset)
+    recipe = recipe.with_options(geometry=geometry, budget=budget, max_new_tokens=max_new_tokens)
     run_generation(recipe, prompt, document, index, device, backend)
 
 

@@ -1,10 +1,7 @@
 """`openattn bench`."""
 
-import json
 import re
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -16,7 +13,7 @@ from openattn_plugin.timing.build import BuildTiming, time_build
 from openattn_plugin.timing.recording import Recording
 from openattn_plugin.timing.step import StepTiming, time_step
 from openattn_plugin.timing.workload import Workload
-from sparseattn_core.cli import print_records, progress_bars, say
+from sparseattn_core.bench import Part, run_parts
 from sparseattn_core.devices import choose_device, choose_dtype, describe
 from sparseattn_core.errors import InputError
 from sparseattn_core.outputs import prepare_output
@@ -59,23 +56,17 @@ def run_bench(
     shapes = [_parse_shape(name, budget, settings) for name in names]
     recording, dtype = _recording(file, device), choose_dtype("bfloat16", device)
     torch.manual_seed(0)
-    results: dict[str, Any] = {"device": describe(device), "budget": budget, "settings": settings.model_dump()}
-    parts: dict[str, tuple[str, Any, Any, list[tuple[int, int]]]] = {
-        "step": ("One layer's decode step", time_step, _step_row, shapes),
-        "build": ("Building one layer's index", time_build, _build_row, sorted({(1, n) for _, n in shapes})),
+
+    def workload(shape: tuple[int, int]) -> Workload:
+        return Workload(recording, *shape, budget, settings, device, dtype)
+
+    singles = sorted({(1, tokens) for _, tokens in shapes})
+    parts = {
+        "step": Part("One layer's decode step", shapes, lambda shape: time_step(workload(shape)), _step_row),
+        "build": Part("Building one layer's index", singles, lambda shape: time_build(workload(shape)), _build_row),
     }
-    if not as_json:
-        say(f"{describe(device)}; budget={budget} {settings}")
-    for key in parts if part == "all" else [part]:
-        title, measure, row, own_shapes = parts[key]
-        with progress_bars() as bars:
-            tracked = bars.track(own_shapes, description=title)
-            timings = [measure(Workload(recording, *shape, budget, settings, device, dtype)) for shape in tracked]
-        results[key] = list(map(asdict, timings))
-        if not as_json:
-            print_records(title, map(row, timings))
-    if as_json:
-        say(json.dumps(results, indent=2))
+    context = {"device": describe(device), "budget": budget, "settings": settings.model_dump()}
+    run_parts(parts, part, f"{describe(device)}; budget={budget} {settings}", context, as_json)
 
 
 def _step_row(timing: StepTiming) -> dict[str, str]:

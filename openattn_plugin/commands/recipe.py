@@ -1,13 +1,13 @@
 """A language model's recipe, and the command-line options that override it."""
 
-from typing import Any, Self
+from typing import Any
 
-from pydantic import Field, PositiveInt
+from pydantic import PositiveInt
 
 from openattn_plugin.geometry import Geometry
 from openattn_plugin.ops.settings import Settings
 from sparseattn_core.bundled import bundled_folder
-from sparseattn_core.recipes import BaseRecipe, DtypeName
+from sparseattn_core.recipes import BaseRecipe
 from sparseattn_core.schema import Share
 
 
@@ -15,16 +15,9 @@ class Recipe(BaseRecipe):
     path_keys = ("model", "prompts", "geometry")
 
     prompts: str = "passages"
-    dtype: DtypeName = "bfloat16"
     geometry: str | None = None
     budget: Share | None = None
-    method: dict[str, Any] = Field(default_factory=dict)
     max_new_tokens: PositiveInt = 256
-
-    def with_options(self, preset: str | None = None, **options: Any) -> Self:
-        given = {key: value for key, value in options.items() if value is not None}
-        method = self.method if preset is None else {**self.method, "preset": preset}
-        return self.parse({**self.model_dump(), **given, "method": method}, "Options")
 
     def apply_keywords(self) -> dict[str, Any]:
         """For `apply`. They are checked here, before the model loads."""

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from openattn_plugin.kernels.shapes import padded
+
 _TILE, _TILES = 64, 32
 
 
@@ -36,13 +38,13 @@ def _assign_kernel(
 
 def assign_triton(points: Tensor, centroids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     (heads, rows, rank), clusters = points.shape, centroids.shape[1]
-    parts, padded = triton.cdiv(rows, _TILE * _TILES), max(triton.next_power_of_2(clusters), 64)
+    parts, slots = triton.cdiv(rows, _TILE * _TILES), padded(clusters)
     labels = points.new_empty(heads, rows, dtype=torch.int16)
-    sums, counts = points.new_empty(heads, parts, padded, rank), points.new_empty(heads, parts, padded)
+    sums, counts = points.new_empty(heads, parts, slots, rank), points.new_empty(heads, parts, slots)
     with torch.cuda.device_of(points):
         _assign_kernel[parts, heads](
             points.contiguous(), centroids.contiguous(), labels, sums, counts, rows, clusters,
-            RANK=rank, CLUSTERS=padded, TILE=_TILE, TILES=_TILES, num_warps=8, num_stages=1,
+            RANK=rank, CLUSTERS=slots, TILE=_TILE, TILES=_TILES, num_warps=8, num_stages=1,
         )  # fmt: skip
     return labels, sums.sum(1)[:, :clusters], counts.sum(1)[:, :clusters]
 

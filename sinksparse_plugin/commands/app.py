@@ -56,7 +56,8 @@ def calibrate(
     from sinksparse_plugin.commands.recipe import Recipe
 
     recipe = Recipe.choose(model, config, "sinksparse").with_generation(height, width, frames, steps, guidance)
-    recipe = recipe.with_method(preset, block_size, group_size).with_sparsity(density, tau, target_psnr)
+    recipe = recipe.with_method(preset=preset, block_size=block_size, group_size=group_size)
+    recipe = recipe.with_sparsity(density, tau, target_psnr)
     recipe = recipe.with_options(prompts=prompts, seeds=seeds, test_prompts=test_prompts, checks=checks)
     run_calibration(recipe, out, statistics, device, backend, force)
 
@@ -185,9 +186,9 @@ def bench(
 ) -> None:
     """Time the operator and whole transformer calls against dense, with random weights."""
     from sinksparse_plugin.commands.bench import run_bench
+    from sparseattn_core.recipes import given
 
-    method = {"preset": preset, "block_size": block_size, "group_size": group_size}
-    run_bench(shape, part, density, {key: value for key, value in method.items() if value is not None}, device, json)
+    run_bench(shape, part, density, given(preset=preset, block_size=block_size, group_size=group_size), device, json)
 
 
 def main() -> None:

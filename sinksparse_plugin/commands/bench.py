@@ -1,7 +1,5 @@
 """`sinksparse bench`."""
 
-import json
-from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -10,7 +8,7 @@ from sinksparse_plugin.settings import Settings
 from sinksparse_plugin.timing.operator import OperatorTiming, time_operator
 from sinksparse_plugin.timing.shapes import SHAPES
 from sinksparse_plugin.timing.transformer import TransformerTiming, time_transformer
-from sparseattn_core.cli import print_records, progress_bars, say
+from sparseattn_core.bench import Part, run_parts
 from sparseattn_core.devices import choose_device, choose_dtype, describe
 from sparseattn_core.errors import InputError
 from sparseattn_core.schema import require_share
@@ -26,22 +24,18 @@ def run_bench(
         raise InputError(f"There is no shape {unknown[0]!r}. Choose from: {', '.join(SHAPES)}.")
     torch.manual_seed(0)
     arguments = settings, density, device, choose_dtype("bfloat16", device)
-    results: dict[str, Any] = {"device": describe(device), "settings": settings.model_dump()}
-    parts: dict[str, tuple[str, Any, Any]] = {
-        "operator": ("The operator", time_operator, _operator_row),
-        "transformer": ("One transformer call, with random weights", time_transformer, _transformer_row),
+    shapes = [SHAPES[name] for name in names]
+    parts = {
+        "operator": Part("The operator", shapes, lambda shape: time_operator(shape, *arguments), _operator_row),
+        "transformer": Part(
+            "One transformer call, with random weights",
+            shapes,
+            lambda shape: time_transformer(shape, *arguments),
+            _transformer_row,
+        ),
     }
-    if not as_json:
-        say(f"{describe(device)}; {settings}")
-    for key in parts if part == "all" else [part]:
-        title, measure, row = parts[key]
-        with progress_bars() as bars:
-            timings = [measure(SHAPES[name], *arguments) for name in bars.track(names, description=title)]
-        results[key] = list(map(asdict, timings))
-        if not as_json:
-            print_records(title, map(row, timings))
-    if as_json:
-        say(json.dumps(results, indent=2))
+    context = {"device": describe(device), "settings": settings.model_dump()}
+    run_parts(parts, part, f"{describe(device)}; {settings}", context, as_json)
 
 
 def _common_cells(timing: OperatorTiming | TransformerTiming) -> dict[str, str]:

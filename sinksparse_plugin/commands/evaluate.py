@@ -16,7 +16,7 @@ from sinksparse_plugin.commands.recipe import Recipe
 from sinksparse_plugin.evaluation import vbench
 from sinksparse_plugin.evaluation.metrics import Metric, choose_metrics
 from sinksparse_plugin.evaluation.page import render_page
-from sinksparse_plugin.inference import load_processors
+from sinksparse_plugin.inference import apply, load_processors
 from sinksparse_plugin.masks import Masks
 from sparseattn_core.backends import Backend
 from sparseattn_core.cli import print_records, progress_bars, say
@@ -27,7 +27,7 @@ from sparseattn_core.prompts import load_prompts
 
 _SIDES = ("dense", "sparse")
 # The default is cuDNN or flash attention. A CPU has only the last of these.
-_OTHER_BACKENDS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+NOISE_FLOOR_BACKENDS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
@@ -74,20 +74,21 @@ class Evaluation:
         files = [{side: f"{side}/{n:04}{suffix}" for side in (*_SIDES, "pair")} for n in range(len(prompts))]
         for name in (name for own in files for name in own.values()):
             prepare_output(self.folder / name, force)
-        sparse = load_processors(pipe, self.masks, backend=self.backend, allow_other_weights=self.allow_other_weights)
+        options: dict[str, Any] = {"backend": self.backend, "allow_other_weights": self.allow_other_weights}
+        with apply(pipe, self.masks, **options):  # A run of its own, so that the report leaves it out.
+            generator.warm_up(bars)
+        generator.warm_up(bars)
+        sparse = load_processors(pipe, self.masks, **options)
         processors, noise_floor = {"dense": pipe.attn_processors, "sparse": sparse}, {}
         samples: list[dict[str, Any]] = []
         for n, prompt in enumerate(bars.track(prompts, description="Prompts")):
             seed, frames, seconds = self.first_seed + n, {}, {}
             for side in _SIDES:
                 pipe.set_attn_processor(processors[side])
-                if n == 0:
-                    generator.warm_up(bars)
-                    sparse.tally.clear()
                 frames[side], seconds[side] = generator.timed_frames(prompt, seed, bars, side.capitalize())
             pipe.set_attn_processor(processors["dense"])
             if n == 0:
-                with sdpa_kernel(_OTHER_BACKENDS):
+                with sdpa_kernel(NOISE_FLOOR_BACKENDS):
                     other, _ = generator.timed_frames(prompt, seed, bars, "Noise floor")
                 noise_floor = {name: metric(other, frames["dense"]) for name, metric in metrics.items()}
             scores = {name: metric(frames["sparse"], frames["dense"]) for name, metric in metrics.items()}

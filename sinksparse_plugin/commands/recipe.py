@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, StrictBool, model_validator
 
-from sparseattn_core.recipes import BaseRecipe, DtypeName
+from sparseattn_core.recipes import BaseRecipe, DtypeName, given
 from sparseattn_core.schema import Schema, Share
 
 # A number in quotes is still a number.
@@ -25,10 +25,6 @@ class Generation(Schema):
         return self.model_dump(exclude_none=True)
 
 
-def _given(**options: Any) -> dict[str, Any]:
-    return {key: value for key, value in options.items() if value is not None}
-
-
 class Recipe(BaseRecipe):
     path_keys = ("model", "prompts", "test_prompts")
 
@@ -36,13 +32,11 @@ class Recipe(BaseRecipe):
     test_prompts: str = "scenes-test"
     checks: NonNegativeInt = 2
     seeds: PositiveInt = 1
-    dtype: DtypeName = "bfloat16"
     vae_dtype: DtypeName = "float32"
     offload: Literal["none", "model"] = "none"
     scheduler: dict[str, _SchedulerValue] = Field(default_factory=dict)
     generation: Generation = Generation()
     fps: PositiveInt = 16
-    method: dict[str, Any] = Field(default_factory=dict)
     density: Share | None = None
     tau: Share | None = None
     target_psnr: PositiveFloat | None = None
@@ -53,27 +47,16 @@ class Recipe(BaseRecipe):
             raise ValueError("give only one of density, tau and target_psnr")
         return self
 
-    def _with(self, **changes: Any) -> Self:
-        return self.parse({**self.model_dump(), **changes}, "Options")
-
     def with_generation(
         self, height: int | None, width: int | None, frames: int | None, steps: int | None, guidance: float | None
     ) -> Self:
-        given = _given(
-            height=height, width=width, num_frames=frames, num_inference_steps=steps, guidance_scale=guidance
-        )
-        return self._with(generation={**self.generation.keywords(), **given})
+        sizes = given(height=height, width=width, num_frames=frames, num_inference_steps=steps, guidance_scale=guidance)
+        return self._with(generation={**self.generation.keywords(), **sizes})
 
     def with_size_of(self, generation: dict[str, Any]) -> Self:
         height, width, frames = map(generation.get, ("height", "width", "num_frames"))
         return self.with_generation(height, width, frames, None, None)
 
-    def with_method(self, preset: str | None, block_size: int | None, group_size: int | None) -> Self:
-        return self._with(method={**self.method, **_given(preset=preset, block_size=block_size, group_size=group_size)})
-
     def with_sparsity(self, density: float | None, tau: float | None, target_psnr: float | None) -> Self:
         sparsity = {"density": density, "tau": tau, "target_psnr": target_psnr}
-        return self._with(**sparsity) if _given(**sparsity) else self
-
-    def with_options(self, **options: Any) -> Self:
-        return self._with(**_given(**options))
+        return self._with(**sparsity) if given(**sparsity) else self
