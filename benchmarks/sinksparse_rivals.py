@@ -18,6 +18,11 @@ def _means(x: Tensor, size: int) -> tuple[Tensor, Tensor]:
     return split_blocks(x.float(), size, -2).sum(-2) / counts[:, None], counts
 
 
+def _finish(inputs: LayerInput, out: Tensor, settings: Settings) -> Tensor:
+    order = inputs.order(settings)
+    return inputs.finish(out if order is None else out[:, :, order.argsort()])
+
+
 class _Rival(Handler):
     def note_dense(self, reason: str) -> None:
         raise RuntimeError(f"A call ran dense: {reason}")
@@ -36,9 +41,8 @@ class RunTimeTopK(_Rival):
         ranks = (pooled_q @ pooled_k.mT).argsort(descending=True).argsort()
         mask = ranks < math.ceil(self.density * ranks.shape[-1])
         pattern = settings.block_size, settings.group_size, settings.compensation
-        return inputs.finish(
-            hybrid_attention(q, k, v, mask, *pattern, exact_tokens=exact, key_mask=inputs.key_mask), settings
-        )
+        out = hybrid_attention(q, k, v, mask, *pattern, exact_tokens=exact, key_mask=inputs.key_mask)
+        return _finish(inputs, out, settings)
 
 
 class WithVariance(_Rival):
@@ -67,4 +71,4 @@ class WithVariance(_Rival):
         bias = bias.masked_fill(kept[:, :, : masked : settings.group_size], -math.inf).to(q.dtype)
         exact_bias = (kept & real_tokens(k, inputs.key_mask)[:, None, None]).to(q.dtype).log()
         k, v = torch.cat([k, pooled_k.to(k.dtype)], 2), torch.cat([v, pooled_v.to(v.dtype)], 2)
-        return inputs.finish(F.scaled_dot_product_attention(q, k, v, torch.cat([exact_bias, bias], -1)), settings)
+        return _finish(inputs, F.scaled_dot_product_attention(q, k, v, torch.cat([exact_bias, bias], -1)), settings)

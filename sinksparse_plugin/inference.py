@@ -43,13 +43,13 @@ class _SparseHandler(Handler):
         bits = self._bits(mask_set, layer, q.device)[phase, None]
         # Only a caption is ever padded. Saying so spares the kernel's main loop the masking.
         key_mask = None if inputs.key_mask is None else inputs.key_mask[:, q.shape[2] - exact :]
-        out = attend(q, k, v, bits, settings, exact, key_mask, backend)
+        out = attend(q, k, v, bits, settings, exact, key_mask, backend, inputs.order(settings))
 
         masked_share = (bits.shape[2] / (bits.shape[2] + count_blocks(exact, settings.block_size))) ** 2
         self._tally.sparse_density_sum += 1 - masked_share * (1 - self._masks.layer_densities[mask_set][phase][layer])
         self._tally.sparse_calls[backend, reason] += 1
         del q, k, v
-        return inputs.finish(out, settings)
+        return inputs.finish(out)
 
     def _bits(self, mask_set: int, layer: int, device: torch.device) -> Tensor:
         """A layer's masks follow its activations, wherever offloading or `.to()` has put them."""

@@ -75,7 +75,7 @@ class Observer(Handler):
         assert self._block_arguments is not None
         q, k, v = inputs.project(self._settings)
         samples, shares = sample_queries(q.shape[2] - inputs.exact_tokens, self._settings.block_size, turn, q.device)
-        tokens = inputs.model_positions(samples, self._settings)
+        tokens = samples if (order := inputs.order(self._settings)) is None else order[samples]
         gate, weights = self._adapter.gain(self._blocks[layer], self._block_arguments, output, tokens)
         width = q.shape[1] * q.shape[3]
         probes = inputs.project_out(_PROBE * torch.eye(width + 1, width, device=v.device, dtype=v.dtype)[None])[

@@ -6,6 +6,7 @@ from sinksparse_plugin.masks import Phase
 from sinksparse_plugin.statistics import Band
 
 _NEAR = 0.15  # A noise level further than this from any that was seen runs dense.
+_PLAIN_DENSITY = 0.3  # Below it the weights grow steeper, until it has halved.
 
 
 def phases_of(bands: list[Band]) -> list[Phase]:
@@ -25,10 +26,12 @@ def phases_of(bands: list[Band]) -> list[Phase]:
 def phase_densities(calls: list[int], weights: tuple[float, ...], density: float, least: float) -> list[float]:
     """Densities from `least` to 1 whose mean over the calls is `density`.
 
-    `weights` are for equal stretches of the generation, and a phase takes the mean of those that it spans.
+    `weights` are for equal stretches of the generation, and a phase takes the mean of those that it spans. The
+    less there is to spend, the more it pays to spend it on the steps that matter most.
     """
+    steep = np.array(weights) ** np.sqrt(np.clip(_PLAIN_DENSITY / density, 1, 2))
     shares = np.array(calls) / sum(calls)
-    spent = np.interp(np.cumsum([0, *shares]), np.linspace(0, 1, len(weights) + 1), np.cumsum([0, *weights]))
+    spent = np.interp(np.cumsum([0, *shares]), np.linspace(0, 1, len(weights) + 1), np.cumsum([0, *steep]))
     own = np.diff(spent) / shares
     scales = np.sort([*(least / own), *(1 / own)])  # The mean density is linear between these.
     means = np.clip(scales[:, None] * own, least, 1) @ shares

@@ -35,31 +35,29 @@ class LayerInput:
         self.exact_tokens = hidden_states.shape[1] - math.prod(call.grid)
         self._adapter, self._attn, self._hidden_states, self._rotary = adapter, attn, hidden_states, rotary
 
-    def _tiling(self, settings: Settings) -> tuple[Tensor, Tensor]:
+    def order(self, settings: Settings) -> Tensor | None:
+        """The model's position of each token in the settings' order, if the two differ."""
+        if settings.order == "rows":
+            return None
         return tiling(self.call.grid, settings.block_size, self._hidden_states.shape[1], self._hidden_states.device)
 
     def project(self, settings: Settings) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values in the settings' order: (batch, heads, tokens, head size)."""
         hidden_states, rotary = self._hidden_states, self._rotary
-        if settings.order == "tiled":  # Before the projections, there is one tensor to reorder and not three.
-            order, _ = self._tiling(settings)
+        if (order := self.order(settings)) is not None:  # Before the projections, it is one tensor and not three.
             hidden_states = hidden_states.index_select(1, order)
             rotary = rotary[:, order] if isinstance(rotary, Tensor) else tuple(part[:, order] for part in rotary)
         q, k, v = (x.transpose(1, 2) for x in self._adapter.project(self._attn, hidden_states, rotary))
         return q.to(v.dtype), k.to(v.dtype), v  # Under autocast the norms give float32.
-
-    def model_positions(self, positions: Tensor, settings: Settings) -> Tensor:
-        return self._tiling(settings)[0][positions] if settings.order == "tiled" else positions
 
     def project_out(self, x: Tensor) -> Tensor:
         for module in self._attn.to_out:
             x = module(x)
         return x
 
-    def finish(self, out: Tensor, settings: Settings) -> Tensor:
-        """The layer's output, from attention's (batch, heads, tokens, head size) in the settings' order."""
-        out = out.transpose(1, 2).flatten(2)
-        return self.project_out(out.index_select(1, self._tiling(settings)[1]) if settings.order == "tiled" else out)
+    def finish(self, out: Tensor) -> Tensor:
+        """The layer's output, from attention's (batch, heads, tokens, head size) in the model's order."""
+        return self.project_out(out.transpose(1, 2).flatten(2))
 
 
 class Handler(ABC):

@@ -53,7 +53,7 @@ def _accumulate(out, total, peak, q, k, v, batch, head, start, scale, bias, PASS
 
 @triton.jit(do_not_specialize=["tokens", "masked", "mask_start", "heads", "heads_per_mask", "exact_programs"])
 def _attention_kernel(
-    q, k, v, pooled_k, pooled_v, log2_counts, bits, lists, counts, key_mask, result, out_of_range,
+    q, k, v, pooled_k, pooled_v, log2_counts, bits, lists, counts, key_mask, places, result, out_of_range,
     batch_stride, head_stride, token_stride, heads, heads_per_mask, exact_programs,
     groups, tokens, masked, mask_start, scale,
     BLOCK: tl.constexpr, GROUP: tl.constexpr, COMPENSATION: tl.constexpr, HEAD: tl.constexpr, PASS: tl.constexpr,
@@ -112,9 +112,11 @@ def _attention_kernel(
             )
 
     positions = first_query + tl.arange(0, QUERIES)
+    is_query = positions < tl.where(is_exact, tokens, masked)
+    if places is not None:
+        positions = tl.load(places + positions, is_query)
     offsets = batch.to(tl.int64) * batch_stride + head.to(tl.int64) * head_stride
     offsets += positions.to(tl.int64)[:, None] * token_stride + tl.arange(0, HEAD)
-    is_query = positions < tl.where(is_exact, tokens, masked)
     tl.store(result + offsets, out * (1 / tl.where(total == 0, 1.0, total))[:, None], is_query[:, None])
     if PASS == "fixed":
         in_range = (total > _LEAST_TOTAL) & (total < _GREATEST_TOTAL)
@@ -131,6 +133,7 @@ def hybrid_attention_triton(
     compensation: str,
     exact_tokens: int,
     key_mask: Tensor | None,
+    places: Tensor | None = None,
 ) -> Tensor:
     batch, heads, tokens, head_size = q.shape
     masked = tokens - exact_tokens
@@ -152,7 +155,7 @@ def hybrid_attention_triton(
         )
         for softmax_pass in ("running",) if q.dtype == torch.float16 else ("fixed", "repair"):
             _attention_kernel[(programs,)](
-                *descriptors, log2_counts, bits, lists, counts, key_mask, result, out_of_range,
+                *descriptors, log2_counts, bits, lists, counts, key_mask, places, result, out_of_range,
                 *result.stride()[:3], heads, heads if len(bits) > 1 else 0, exact_programs,
                 0 if log2_counts is None else pooled_k.shape[2], tokens, masked, mask_start,
                 math.log2(math.e) / math.sqrt(head_size),

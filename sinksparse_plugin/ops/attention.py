@@ -59,14 +59,17 @@ def attend(
     exact_tokens: int,
     key_mask: Tensor | None,
     backend: Backend,
+    places: Tensor | None = None,
 ) -> Tensor:
     """`hybrid_attention` on checked inputs, with the mask as bits (1 or batch, heads, blocks, bytes).
 
     `key_mask` may cover only the last tokens. If those are all exact, the kernel's main loop needs no masking.
+    `places` is where each token's output goes, if not to its own place.
     """
     if backend == "triton":
         from sinksparse_plugin.kernels.attention import hybrid_attention_triton
 
         sizes = pattern.block_size, pattern.group_size
-        return hybrid_attention_triton(q, k, v, bits, *sizes, pattern.compensation, exact_tokens, key_mask)
-    return hybrid_attention_torch(q, k, v, unpack_bits(bits, bits.shape[2]), pattern, exact_tokens, key_mask)
+        return hybrid_attention_triton(q, k, v, bits, *sizes, pattern.compensation, exact_tokens, key_mask, places)
+    out = hybrid_attention_torch(q, k, v, unpack_bits(bits, bits.shape[2]), pattern, exact_tokens, key_mask)
+    return out if places is None else torch.empty_like(q, dtype=out.dtype).index_copy_(2, places, out)

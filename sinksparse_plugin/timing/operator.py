@@ -59,18 +59,16 @@ def time_operator(
         contenders["flex"] = _flex(q, k, v, mask, pattern.block_size, exact)
         uncompensated = reference(pattern.model_copy(update={"compensation": "none"}))
         require_close(contenders["flex"]()[:, [0, -1]], uncompensated, "FlexAttention")
-    contenders["ours"] = partial(attend, q, k, v, bits, pattern, exact, None, backend)
-    error = require_close(contenders["ours"]()[:, [0, -1]], reference(pattern), "The operator")
-    if pattern.order == "tiled":  # A layer reorders its input, which is the size of v, and its output.
-        order, back = tiling(shape.grid, pattern.block_size, shape.tokens, device)
-        untiled = contenders["ours"]
+    order = tiling(shape.grid, pattern.block_size, shape.tokens, device) if pattern.order == "tiled" else None
 
-        def with_reordering() -> Tensor:
+    def ours() -> Tensor:
+        if order is not None:  # A layer reorders its input, which is the size of v.
             v.transpose(1, 2).flatten(2).index_select(1, order)
-            return untiled().transpose(1, 2).flatten(2).index_select(1, back)
+        return attend(q, k, v, bits, pattern, exact, None, backend, order)
 
-        contenders["ours"] = with_reordering
-
+    contenders["ours"] = ours
+    found = ours()[:, [0, -1]]
+    error = require_close(found if order is None else found[:, :, order], reference(pattern), "The operator")
     seconds = median_seconds(contenders, device, rounds=5, calls=min(max(2**36 // (shape.heads * masked**2), 1), 5))
     kept = mask.float().mean().item()
     pooled = 0 if pattern.compensation == "none" else 1 / pattern.group_size

@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from sinksparse_plugin import block_mass, hybrid_attention
+from sinksparse_plugin.ops.attention import attend
 from sinksparse_plugin.ops.bits import pack_bits
+from sinksparse_plugin.ops.pattern import Pattern
 from tests.sinksparse.reference import mass_by_token, random_mask, single_softmax
 from tests.support import DEVICE, KERNEL_DTYPES, ON_GPU, assert_as_good_as, error, needs_gpu
 
@@ -90,6 +92,14 @@ def test_logits_far_from_those_of_a_querys_neighbours_are_repaired(shift):
     found = hybrid_attention_triton(q, k, v, pack_bits(mask), 64, 16, "none", 20, None)
     exact = single_softmax(q.double(), k.double(), v.double(), mask, 64, 16, "none", 20)
     assert error(found, exact) < (4e-3 if ON_GPU else 1e-4)
+
+
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+def test_each_output_goes_to_its_place(backend):
+    q, k, v = inputs(170, 64, torch.float16)
+    bits, places = pack_bits(random_mask(1, 2, blocks=3, device=DEVICE)), torch.randperm(170, device=DEVICE)
+    arguments = q, k, v, bits, Pattern(block_size=64, group_size=16, compensation="disjoint"), 20, None, backend
+    assert torch.equal(attend(*arguments, places)[:, :, places], attend(*arguments))
 
 
 def test_paper_groups_may_straddle_blocks():

@@ -65,8 +65,8 @@ def test_over_sixteen_turns_every_query_is_sampled_and_shares_follow_the_blocks_
 @pytest.mark.parametrize(
     ("grid", "block_size", "box", "group_box"),
     [
-        ((9, 20, 28), 64, [4, 4, 4], [2, 2, 4]),
-        ((21, 30, 52), 128, [4, 4, 8], [2, 4, 4]),
+        ((9, 20, 28), 64, [2, 4, 8], [1, 4, 4]),
+        ((21, 30, 52), 128, [2, 8, 8], [2, 4, 4]),
         ((1, 64, 64), 64, [1, 8, 8], [1, 4, 4]),
     ],
 )
@@ -82,6 +82,7 @@ def test_whole_blocks_and_their_groups_are_boxes(grid, block_size, box, group_bo
 
 def test_the_tiled_order_which_masks_depend_on_stays_as_it_is():
     assert tiled_order((1, 3, 5), 4).tolist() == [0, 1, 5, 6, 2, 3, 7, 8, 4, 9, 10, 11, 12, 13, 14]
+    assert tiled_order((2, 4, 8), 32)[[1, 2, 4, 8, 16, 32]].tolist() == [1, 8, 2, 16, 32, 4]
 
 
 @pytest.mark.parametrize("kind", ["spread", "tied", "zero"])
