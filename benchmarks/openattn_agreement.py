@@ -16,17 +16,16 @@ from torch import Tensor
 from openattn_plugin.layer import Context, OpenAttentionLayer, Plan
 from openattn_plugin.ops.layout import choose_layout
 from openattn_plugin.ops.settings import Settings
-from openattn_plugin.ops.step import attend
 from openattn_plugin.ops.usage import new_usage
 from openattn_plugin.timing.recording import Recording
 from sparseattn_core.cli import print_records
 from sparseattn_core.devices import choose_device, describe
 
 
-def compare(recording: Recording, budget: float, dtype: torch.dtype, steps: int) -> dict[str, str]:
+def compare(recording: Recording, preset: str, budget: float, dtype: torch.dtype, steps: int) -> dict[str, str]:
     """The recorded layers are the batch. Each back end builds an index of its own."""
     q, k, v = (x.to(choose_device(None), dtype) for x in (recording.queries, recording.keys, recording.values))
-    settings, prompt, scale = Settings.from_preset("paper"), k.shape[2] - steps, k.shape[3] ** -0.5
+    settings, prompt, scale = Settings.from_preset(preset), k.shape[2] - steps, k.shape[3] ** -0.5
     plan = Plan(settings, (choose_layout(prompt, prompt, budget, settings),) * len(k))
     is_real, positions = torch.ones_like(k[:, 0, :, 0], dtype=torch.bool), torch.arange(k.shape[2])[None]
     outputs: dict[str, list[Tensor]] = {"triton": [], "torch": [], "same index": [], "dense": []}
@@ -39,8 +38,8 @@ def compare(recording: Recording, budget: float, dtype: torch.dtype, steps: int)
             rows, query = layer.update(k[:, :, step, None], v[:, :, step, None]), q[:, :, step]
             outputs[backend].append(layer.decode(query, scale, context, usage))
             if backend == "triton":
-                state = layer.storage, is_real, layer.codebook, layer.index
-                outputs["same index"].append(attend(query, scale, *state, usage, True, "torch"))
+                index, indexed = layer.indexed(context)
+                outputs["same index"].append(index.attend(query, scale, indexed, usage, settings, "torch"))
                 wide = (x.float() for x in (query[:, :, None], *rows))
                 outputs["dense"].append(F.scaled_dot_product_attention(*wide, enable_gqa=True)[:, :, 0])
 
@@ -49,6 +48,7 @@ def compare(recording: Recording, budget: float, dtype: torch.dtype, steps: int)
         return f"{(a - b).norm() / b.norm():.1e}"
 
     return {
+        "preset": preset,
         "dtype": str(dtype).removeprefix("torch."),
         "budget": f"{budget:.0%}",
         "Triton against PyTorch, same index": error("triton", "same index"),
@@ -58,8 +58,9 @@ def compare(recording: Recording, budget: float, dtype: torch.dtype, steps: int)
 
 
 def main(recording: Path, steps: int = 32) -> None:
-    tensors, cases = Recording.load(recording), itertools.product((torch.bfloat16, torch.float16), (0.01, 0.05))
-    rows = [compare(tensors, budget, dtype, steps) for dtype, budget in cases]
+    tensors = Recording.load(recording)
+    cases = itertools.product(("default", "paper"), (0.01, 0.05), (torch.bfloat16, torch.float16))
+    rows = [compare(tensors, *case, steps) for case in cases]
     print_records(f"Relative error of the attention output, {describe(choose_device(None))}", rows)
 
 

@@ -34,6 +34,7 @@ class OpenAttentionCache(Cache):
         super().__init__(layer_class_to_replicate=OpenAttentionLayer)
         self.ledger = Ledger()
         self.fingerprint: Fingerprint | None = None
+        self.model_name = ""
         self.document_tokens = 0  # Above 0 in an index: every input must begin with these.
         self.prompt_rows: list[int] | None = None  # Each sequence's real rows when its geometry was settled.
         self.custom_mask_start: int | None = None  # The first row that came with a mask that the ledger can't hold.
@@ -57,8 +58,8 @@ class OpenAttentionCache(Cache):
             self.ledger.append(torch.full_like(key_states[:, 0, :, 0], UNKNOWN_TOKEN, dtype=torch.int64), None)
         return super().update(key_states, value_states, layer_idx, *args, **kwargs)
 
-    def plan(self, budget: float, settings: Settings) -> Plan:
-        pairs = zip(self.ledger.real_rows, self.prompt_rows or self.ledger.real_rows, strict=True)
+    def plan(self, real_rows: list[int], budget: float, settings: Settings) -> Plan:
+        pairs = zip(real_rows, self.prompt_rows or real_rows, strict=True)
         return Plan(settings, tuple(choose_layout(rows, prompt_rows, budget, settings) for rows, prompt_rows in pairs))
 
     def use_geometry(self, geometry: Geometry) -> None:
@@ -148,13 +149,14 @@ class OpenAttentionCache(Cache):
         is_plain = self.custom_mask_start is None and all(layer.has_queries for layer in self.layers)
         if self.fingerprint is None or not is_plain:
             raise InputError("This cache holds no prompt that the plugin has read. Make one with `openattn.index`.")
-        contents = Contents(self.fingerprint, self.ledger, self.layers, self.document_tokens, self.prompt_rows)
-        save_index(path, contents, overwrite)
+        rows = self.ledger, self.layers, self.document_tokens, self.prompt_rows
+        save_index(path, Contents(self.fingerprint, self.model_name, *rows), overwrite)
 
     @classmethod
     def load(cls, source: str | Path, model: Any) -> Self:
         """Read a local file, or `hf://owner/repo/file`, onto the model's devices and into its dtype."""
         cache = cls()
         contents = load_index(source, Adapter(model))
-        cache.fingerprint, cache.ledger, cache.layers, cache.document_tokens, cache.prompt_rows = contents
+        cache.fingerprint, cache.model_name, cache.ledger, cache.layers = contents[:4]
+        cache.document_tokens, cache.prompt_rows = contents[4:]
         return cache

@@ -4,26 +4,29 @@ It holds no positions, only what was fitted. Labels, codes and member lists are 
 in a file can send a kernel out of bounds.
 """
 
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple, Self
 
 import torch
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor
 from transformers import DynamicCache
 
 from openattn_plugin.adapter import Adapter, empty_like_output
 from openattn_plugin.layer import OpenAttentionLayer, Plan
 from openattn_plugin.ledger import UNKNOWN_TOKEN, Ledger
-from openattn_plugin.ops.codebook import Codebook
+from openattn_plugin.ops.index import Rows
 from openattn_plugin.ops.layout import Layout
 from openattn_plugin.ops.queries import QueryMemory
+from openattn_plugin.ops.searches import SEARCHES
 from openattn_plugin.ops.settings import Settings
 from openattn_plugin.ops.state import lasting, wide
-from sparseattn_core.artifacts import Header, load_artifact, save_artifact
+from sparseattn_core.artifacts import Header, open_artifact, save_artifact
 from sparseattn_core.errors import ArtifactError, MismatchError
 from sparseattn_core.fingerprint import Fingerprint
 
+_SIZES = ("layers", "heads", "KV heads", "head size")
 _PROBE_TOKENS = 16
 _PROBE_TOLERANCE = 0.1  # Well above what another dtype changes.
 
@@ -33,6 +36,7 @@ class IndexHeader(Header):
     format_version = 1
 
     fingerprint: Fingerprint
+    model: str
     sequences: PositiveInt
     tokens: PositiveInt
     document_tokens: NonNegativeInt
@@ -40,9 +44,20 @@ class IndexHeader(Header):
     settings: Settings | None  # These two are null if there are no clusters.
     layouts: Annotated[list[Layout], Field(min_length=1)] | None
 
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if any(values is not None and len(values) != self.sequences for values in (self.prompt_rows, self.layouts)):
+            raise ValueError("its header disagrees on the number of sequences")
+        if not all(0 <= rows <= self.tokens for layout in self.layouts or [] for rows in layout[1:5]):
+            raise ValueError("a layout has more rows than the document")
+        if not all(isinstance(self.fingerprint.architecture.get(key), int) for key in _SIZES):
+            raise ValueError("its fingerprint lacks the model's sizes")
+        return self
+
 
 class Contents(NamedTuple):
     fingerprint: Fingerprint
+    model: str
     ledger: Ledger
     layers: list[OpenAttentionLayer]
     document_tokens: int
@@ -50,17 +65,19 @@ class Contents(NamedTuple):
 
 
 def save_index(path: str | Path, contents: Contents, overwrite: bool) -> None:
-    fingerprint, ledger, layers, document_tokens, prompt_rows = contents
+    fingerprint, model, ledger, layers, document_tokens, prompt_rows = contents
     plan = layers[0].plan if all(layer.codebook and layer.plan == layers[0].plan for layer in layers) else None
     tensors = {"token_ids": ledger.token_ids[:, : ledger.length], "is_real": ledger.is_real[:, : ledger.length]}
     for n, layer in enumerate(layers):
         own = dict(zip(("keys", "values"), layer.storage.in_use(), strict=True)) | layer.queries.tensors()
         if plan and layer.codebook:
-            clusters = max(1, *(layout.clusters for layout in plan.layouts))
-            own |= layer.codebook.tensors() | {"centroids": layer.codebook.centroids[:, :, :clusters]}
+            # Once sequences have been dropped from the batch, there may be more clusters than any of them uses.
+            shapes = layer.codebook.shapes(own["keys"], own["question"].shape[1], plan.layouts, plan.settings)
+            own |= {name: x[tuple(map(slice, shapes[name]))] for name, x in layer.codebook.tensors().items()}
         tensors |= {f"layers.{n}.{name}": tensor for name, tensor in own.items()}
     header = IndexHeader(
         fingerprint=fingerprint,
+        model=model,
         sequences=len(ledger.token_ids),
         tokens=ledger.length,
         document_tokens=document_tokens,
@@ -71,50 +88,70 @@ def save_index(path: str | Path, contents: Contents, overwrite: bool) -> None:
     save_artifact(path, header, {name: tensor.detach().cpu() for name, tensor in tensors.items()}, overwrite)
 
 
-def load_index(source: str | Path, adapter: Adapter) -> Contents:
-    header, tensors = load_artifact(source, IndexHeader)
-    fingerprint = adapter.fingerprint()
-    header.fingerprint.require_same(fingerprint, str(source), "Index the document with this model.")
+class _Reader(NamedTuple):
+    source: str | Path
+    header: IndexHeader
+    file: Any
 
-    def damaged(problem: str) -> ArtifactError:
-        return ArtifactError(f"{source} is damaged: {problem}. Copy it again, or index the document again.")
+    def damaged(self, problem: str) -> ArtifactError:
+        return ArtifactError(f"{self.source} is damaged: {problem}. Copy it again, or index the document again.")
 
-    def take(name: str, shape: tuple[int, ...], like: Tensor) -> Tensor:
-        if name not in tensors or tensors[name].shape != shape:
-            raise damaged(f"it has no {name} of shape {list(shape)}")
-        tensor = tensors.pop(name).to(like)
+    def take(self, name: str, shape: tuple[int, ...], like: Tensor) -> Tensor:
+        if name not in self.file.keys() or self.file.get_slice(name).get_shape() != list(shape):  # noqa: SIM118
+            raise self.damaged(f"it has no {name} of shape {list(shape)}")
+        tensor = self.file.get_tensor(name).to(like, copy=True)  # So that it doesn't change with the mapped file.
         if not tensor.isfinite().all():
-            raise damaged(f"{name} is not finite in {like.dtype}")
+            raise self.damaged(f"{name} is not finite in {like.dtype}")
         return tensor
 
-    batch, tokens, config = header.sequences, header.tokens, adapter.model.config
-    if any(values is not None and len(values) != batch for values in (header.prompt_rows, header.layouts)):
-        raise damaged("its header disagrees on the number of sequences")
-    with lasting(torch.device("cpu")):
-        like_ids = empty_like_output(adapter.decoder.embed_tokens).long()
-        ids, is_real = take("token_ids", (batch, tokens), like_ids), take("is_real", (batch, tokens), like_ids.bool())
-        if ids.min() < UNKNOWN_TOKEN or ids.max() >= config.vocab_size:
-            raise damaged("a token is outside the vocabulary")
-        ledger, layers = Ledger(), []
-        ledger.append(ids, None)
-        ledger.adopt_mask(is_real)
-        for n, block in enumerate(adapter.decoder.layers):
-            layer, like, size = OpenAttentionLayer(), empty_like_output(block.input_layernorm), block.self_attn.head_dim
-            rows = batch, config.num_key_value_heads, tokens, size
-            keys, _ = layer.update(take(f"layers.{n}.keys", rows, like), take(f"layers.{n}.values", rows, like))
+    def ledger(self, like: Tensor) -> Ledger:
+        ledger, shape = Ledger(), (self.header.sequences, self.header.tokens)
+        ledger.append(self.take("token_ids", shape, like.long()), None)
+        ledger.adopt_mask(self.take("is_real", shape, like.bool()))
+        return ledger
 
-            def record(shapes: dict[str, tuple[int, ...]], n: int = n, like: Tensor = like) -> dict[str, Tensor]:
-                return {name: take(f"layers.{n}.{name}", shape, wide(like)) for name, shape in shapes.items()}
+    def layer(self, n: int, like: Tensor) -> OpenAttentionLayer:
+        def record(shapes: Mapping[str, tuple[int, ...]], like: Tensor) -> dict[str, Tensor]:
+            return {name: self.take(f"layers.{n}.{name}", shape, like) for name, shape in shapes.items()}
 
-            layer.queries = QueryMemory(**record(QueryMemory.shapes(batch, config.num_attention_heads, size)))
-            layer.has_queries = True
-            if header.settings and header.layouts:
-                layer.plan = Plan(header.settings, tuple(header.layouts))
-                shapes = Codebook.shapes(keys, config.num_attention_heads, layer.plan.layouts, header.settings)
-                layer.codebook = Codebook(**record(shapes))
-            layers.append(layer)
+        header, layer = self.header, OpenAttentionLayer()
+        _, heads, kv_heads, size = (int(header.fingerprint.architecture[key]) for key in _SIZES)
+        rows = dict.fromkeys(("keys", "values"), (header.sequences, kv_heads, header.tokens, size))
+        keys, _ = layer.update(*record(rows, like).values())
+        layer.queries = QueryMemory(**record(QueryMemory.shapes(header.sequences, heads, size), wide(like)))
+        layer.has_queries = True
+        if header.settings and header.layouts:
+            layer.plan, kind = Plan(header.settings, tuple(header.layouts)), SEARCHES[header.settings.search].codebook
+            layer.codebook = kind(**record(kind.shapes(keys, heads, layer.plan.layouts, header.settings), wide(like)))
+        return layer
+
+
+def load_index(source: str | Path, adapter: Adapter) -> Contents:
+    fingerprint = adapter.fingerprint()
+    with open_artifact(source, IndexHeader) as (header, file), lasting(torch.device("cpu")):
+        header.fingerprint.require_same(fingerprint, str(source), "Index the document with this model.")
+        reader = _Reader(source, header, file)
+        ledger = reader.ledger(empty_like_output(adapter.decoder.embed_tokens))
+        if ledger.token_ids.min() < UNKNOWN_TOKEN or ledger.token_ids.max() >= adapter.model.config.vocab_size:
+            raise reader.damaged("a token is outside the vocabulary")
+        blocks = enumerate(adapter.decoder.layers)
+        layers = [reader.layer(n, empty_like_output(block.input_layernorm)) for n, block in blocks]
     _require_same_rows(str(source), adapter, ledger, layers)
-    return Contents(fingerprint, ledger, layers, header.document_tokens, header.prompt_rows)
+    return Contents(fingerprint, header.model, ledger, layers, header.document_tokens, header.prompt_rows)
+
+
+def read_cluster_sizes(source: str | Path) -> Iterator[Tensor]:
+    """Layer by layer, the rows in each cluster of each head. It needs no model."""
+    with open_artifact(source, IndexHeader) as (header, file):
+        reader, like = _Reader(source, header, file), torch.empty(0)
+        is_real = reader.ledger(like).is_real
+        for n in range(int(header.fingerprint.architecture["layers"])):
+            layer = reader.layer(n, like)
+            assert layer.plan is not None
+            settings, layouts = layer.plan
+            rows = Rows(layer.storage, is_real, layer.codebook)
+            counts = SEARCHES[settings.search].index_type.build(rows, layouts, "torch").counts
+            yield torch.cat([own[:, : max(x.clusters, 1)].flatten() for own, x in zip(counts, layouts, strict=True)])
 
 
 @torch.no_grad()

@@ -97,6 +97,7 @@ def apply(
     preset: str = "default",
     *,
     backend: Backend = "auto",
+    sparse_questions: bool = False,
     allow_other_weights: bool = False,
     **overrides: Any,
 ) -> Run:
@@ -108,6 +109,7 @@ def apply(
         geometry: A `Geometry`, a path, or `hf://owner/repo/file`. With none, the prompt's own queries stand for it.
         preset: "default" or "paper".
         backend: "auto" takes the Triton kernels wherever they can run. "triton" raises where they can't.
+        sparse_questions: Read what follows an indexed document sparsely too, one token at a time.
         allow_other_weights: Accept the geometry of another checkpoint of the same architecture.
         overrides: Single settings: see `Settings`.
     """
@@ -120,7 +122,7 @@ def apply(
         geometry = geometry if isinstance(geometry, Geometry) else Geometry.load(geometry)
         remedy = "Calibrate this one, leave the geometry out, or pass allow_other_weights=True in Python."
         geometry.header.fingerprint.require_same(fingerprint, geometry.source, None if allow_other_weights else remedy)
-    return Run(Stepper(adapter, fingerprint, settings, budget, geometry, backend, Tally(settings)))
+    return Run(Stepper(adapter, fingerprint, settings, budget, geometry, backend, sparse_questions, Tally(settings)))
 
 
 @torch.no_grad()

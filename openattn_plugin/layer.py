@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin
 
-from openattn_plugin.ops.cluster_index import SPARE_SLOTS, ClusterIndex
 from openattn_plugin.ops.codebook import Codebook
+from openattn_plugin.ops.index import SPARE_STEPS, Index, Rows
 from openattn_plugin.ops.layout import Layout
 from openattn_plugin.ops.queries import QueryMemory
+from openattn_plugin.ops.searches import SEARCHES
 from openattn_plugin.ops.settings import Settings
 from openattn_plugin.ops.state import lasting
-from openattn_plugin.ops.step import attend, join
 from openattn_plugin.ops.storage import Storage
 from sparseattn_core.backends import Backend
 
@@ -46,7 +46,7 @@ class OpenAttentionLayer(CacheLayerMixin):
         super().__init__()
         self.plan: Plan | None = None
         self.codebook: Codebook | None = None
-        self.index: ClusterIndex | None = None
+        self.index: Index | None = None
         self.has_queries = False
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
@@ -73,7 +73,7 @@ class OpenAttentionLayer(CacheLayerMixin):
 
     def truncate(self, length: int) -> None:
         if length < self.get_seq_length():
-            self.storage.truncate(length)
+            self.storage.resize(length)
             self.keys, self.values = self.storage.in_use()
             if self.index is not None and length < self.index.length:
                 self.index = None
@@ -110,21 +110,26 @@ class OpenAttentionLayer(CacheLayerMixin):
 
             is_real, heads = context.is_real[:, : self.storage.length].to(self.device), self.queries.question.shape[1]
             settings, layouts = context.plan
-            self.codebook = Codebook.fit(
+            self.codebook = SEARCHES[settings.search].codebook.fit(
                 self.storage.keys, is_real, heads, geometry, layouts, settings, context.backend
             )
             self.plan = context.plan
         return self.codebook
 
+    def indexed(self, context: Context) -> tuple[Index, Rows]:
+        """The index, brought up to the present rows, and what it is a function of."""
+        storage, (settings, layouts), backend = self.storage, context.plan, context.backend
+        rows = Rows(storage, context.is_real.to(self.device), self.fit(context))
+        if self.index is None or storage.length - self.index.length > SPARE_STEPS:
+            self.index = None  # Its memory is free before the next is built.
+            self.index = SEARCHES[settings.search].index_type.build(rows, layouts, backend)
+        if not self.index.has_room(storage):
+            self.index.make_room(storage.capacity, layouts, context.real_rows, backend)
+        self.index.catch_up(rows, backend)
+        return self.index, rows
+
     @torch.no_grad()
     def decode(self, q: Tensor, scale: float, context: Context, usage: Tensor) -> Tensor:
         """Sparse attention for the last row's queries (batch, heads, head size)."""
-        storage, codebook, is_real = self.storage, self.fit(context), context.is_real.to(self.device)
-        (settings, layouts), backend = context.plan, context.backend
-        if self.index is None or storage.length - self.index.length > SPARE_SLOTS:
-            self.index = None  # Its memory is free before the next is built.
-            self.index = ClusterIndex.build(storage, is_real, codebook, layouts, backend)
-        if not self.index.has_room(storage):
-            self.index.make_room(storage.capacity, layouts, context.real_rows, backend)
-        join(storage, is_real, codebook, self.index, backend)
-        return attend(q, scale, storage, is_real, codebook, self.index, usage, settings.proxies, backend)
+        index, rows = self.indexed(context)
+        return index.attend(q, scale, rows, usage, context.plan.settings, context.backend)

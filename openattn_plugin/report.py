@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from openattn_plugin.ops.searches import mean_shares
 from openattn_plugin.ops.settings import Settings
-from openattn_plugin.ops.usage import Heads, mean_shares, new_usage
+from openattn_plugin.ops.usage import Heads, new_usage
 
 
 @dataclass(frozen=True)

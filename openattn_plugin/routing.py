@@ -26,7 +26,7 @@ def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any
     if (step := kwargs.pop(STEP_KEYWORD, None)) is not None:
         out = step(module.layer_idx, query, kwargs)
         if out is not None:
-            return out[:, None], None
+            return out, None
     stock = module.config.stock_module
     attend = ALL_ATTENTION_FUNCTIONS.get_interface(stock.config._attn_implementation, eager_attention_forward)
     with sdpa_kernel(_DECODE_BACKENDS) if query.is_cuda and query.shape[2] == 1 else nullcontext():

@@ -11,7 +11,7 @@ from torch import Tensor
 from openattn_plugin.adapter import CACHE_KEYWORDS, Adapter
 from openattn_plugin.cache import OpenAttentionCache
 from openattn_plugin.geometry import Geometry
-from openattn_plugin.layer import Context
+from openattn_plugin.layer import Context, OpenAttentionLayer
 from openattn_plugin.ledger import UNKNOWN_TOKEN
 from openattn_plugin.ops.layout import READ_ALL
 from openattn_plugin.ops.settings import Settings
@@ -37,6 +37,7 @@ class Stepper:
     budget: float | None
     geometry: Geometry | None
     backend: Backend
+    sparse_questions: bool
     tally: Tally
 
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -75,21 +76,27 @@ class Stepper:
         if not is_decoding:
             if mask is not None and cache.ledger.adopt_mask(mask):
                 cache.forget_clusters()
-            return partial(self._prefill, cache)
+            if not (self.sparse_questions and cache.prompt_rows is not None):
+                return partial(self._prefill, cache)
         if reason := self._reason_for_dense(cache, keywords):
             return partial(self._dense, reason)
         context, reason = self.context(cache)
+        contexts = [context] if is_decoding else _token_contexts(cache, context, token_ids.shape[1], self._budget)
         if all(layout == READ_ALL for layout in context.plan.layouts):
             return partial(self._dense, "the context is too short for the budget")
         keywords["attention_mask"] = None  # The ledger has it, and transformers would wait for the device to read it.
-        return partial(self._sparse, cache, context, reason)
+        return partial(self._sparse, cache, contexts, reason)
+
+    @property
+    def _budget(self) -> float:
+        return self.budget or AUTOMATIC_BUDGET
 
     def adopt(self, cache: OpenAttentionCache) -> None:
         """Check that a cache is this model's, and drop the rows of a call that was interrupted between layers."""
         if cache.fingerprint is not None and cache.fingerprint is not self.fingerprint:
             cache.fingerprint.require_same(self.fingerprint, "The cache", "Use it with the model that filled it.")
         cache.truncate(cache.get_seq_length(len(self.adapter.attentions) - 1))
-        cache.fingerprint = self.fingerprint
+        cache.fingerprint, cache.model_name = self.fingerprint, self.adapter.model.config.name_or_path
 
     def _choose_backend(self, cache: OpenAttentionCache) -> tuple[Backend, str | None]:
         with torch.no_grad():
@@ -102,7 +109,8 @@ class Stepper:
         if self.geometry is not None:
             cache.use_geometry(self.geometry)
         backend, reason = self._choose_backend(cache)
-        plan, ledger = cache.plan(self.budget or AUTOMATIC_BUDGET, self.settings), cache.ledger
+        ledger = cache.ledger
+        plan = cache.plan(ledger.real_rows, self._budget, self.settings)
         return Context(plan, ledger.is_real, ledger.real_rows, self.adapter.frequencies, backend), reason
 
     def _reason_for_dense(self, cache: OpenAttentionCache, keywords: dict[str, Any]) -> str | None:
@@ -130,18 +138,32 @@ class Stepper:
     def _sparse(
         self,
         cache: OpenAttentionCache,
-        context: Context,
+        contexts: list[Context],
         reason: str | None,
         layer: int,
         q: Tensor,
         kwargs: dict[str, Any],
     ) -> Tensor:
-        own = cache.layers[layer]
-        usage = self.tally.count_sparse(q, own.storage.keys, context.backend, reason)
-        out = own.decode(q[:, :, 0], kwargs["scaling"], context, usage)
+        """(batch, tokens, heads, head size). Each of several tokens sees the storage as if it were the last."""
+        own, outs = cache.layers[layer], []
+        first = own.storage.length - len(contexts)
+        for token, context in enumerate(contexts):
+            if len(contexts) > 1:
+                own.storage.resize(first + token + 1)
+            outs.append(self._attend(own, q[:, :, token], kwargs["scaling"], context, reason)[:, None])
+        out = torch.cat(outs, dim=1) if len(outs) > 1 else outs[0]
         if q.requires_grad:
             out.requires_grad_().register_hook(_refuse_gradient)
         return out
+
+    def _attend(self, own: OpenAttentionLayer, q: Tensor, scale: float, context: Context, reason: str | None) -> Tensor:
+        return own.decode(q, scale, context, self.tally.count_sparse(q, own.storage.keys, context.backend, reason))
+
+
+def _token_contexts(cache: OpenAttentionCache, last: Context, tokens: int, budget: float) -> list[Context]:
+    """What each of the last `tokens` tokens would have had in a step of its own."""
+    counts = cache.ledger.is_real[:, : cache.ledger.length].cumsum(-1)[:, -tokens:].T.tolist()
+    return [last._replace(plan=cache.plan(rows, budget, last.plan.settings), real_rows=rows) for rows in counts]
 
 
 def _skip_cached_tokens(cache: OpenAttentionCache, keywords: dict[str, Any]) -> None:

@@ -49,32 +49,44 @@ def save_artifact(path: str | Path, header: Header, tensors: dict[str, Tensor], 
 
 def load_artifact(source: str | Path, header_type: type[HeaderT]) -> tuple[HeaderT, dict[str, Tensor]]:
     """Read a local file, or `hf://owner/repo[@revision]/file`. The caller checks the tensors against the header."""
-    with _opened(source, header_type) as (header, file):
+    with open_artifact(source, header_type) as (header, file):
         # Copies, so that the result doesn't change or vanish with the mapped file.
         return header, {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
 
 
 def load_header(source: str | Path, header_type: type[HeaderT]) -> HeaderT:
-    with _opened(source, header_type) as (header, _):
+    with open_artifact(source, header_type) as (header, _):
         return header
 
 
+def artifact_kind(source: str | Path) -> str | None:
+    with _open_file(source) as file:
+        return (file.metadata() or {}).get("kind")
+
+
 @contextmanager
-def _opened(source: str | Path, header_type: type[HeaderT]) -> Iterator[tuple[HeaderT, Any]]:
+def open_artifact(source: str | Path, header_type: type[HeaderT]) -> Iterator[tuple[HeaderT, Any]]:
+    """The header and the open safetensors file, for reading one tensor at a time."""
+    with _open_file(source) as file:
+        metadata = file.metadata() or {}
+        if metadata.get("kind") != header_type.kind:
+            found = metadata.get("kind", "something else, perhaps model weights")
+            raise ArtifactError(f"{source} is not a file of {header_type.kind}: it holds {found}.")
+        if (version := metadata.get("format_version")) != str(header_type.format_version):
+            raise ArtifactError(
+                f"{source} has format version {version}, and this release reads version "
+                f"{header_type.format_version}. Upgrade sinksparse-openattn."
+            )
+        values = json.loads(metadata.get("header", ""))
+        yield header_type.parse(values, f"{source} is damaged", ArtifactError), file
+
+
+@contextmanager
+def _open_file(source: str | Path) -> Iterator[Any]:
     path = _local_file(source)
     try:
         with safetensors.safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-            if metadata.get("kind") != header_type.kind:
-                found = metadata.get("kind", "something else, perhaps model weights")
-                raise ArtifactError(f"{source} is not a file of {header_type.kind}: it holds {found}.")
-            if (version := metadata.get("format_version")) != str(header_type.format_version):
-                raise ArtifactError(
-                    f"{source} has format version {version}, and this release reads version "
-                    f"{header_type.format_version}. Upgrade sinksparse-openattn."
-                )
-            values = json.loads(metadata.get("header", ""))
-            yield header_type.parse(values, f"{source} is damaged", ArtifactError), file
+            yield file
     except OSError as error:
         raise ArtifactError(f"Can't read {source}: {error}.") from None
     except (safetensors.SafetensorError, json.JSONDecodeError) as error:

@@ -8,6 +8,13 @@ from pathlib import Path
 
 from sparseattn_core.errors import InputError
 
+PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def require_suffix(path: Path, suffixes: tuple[str, ...]) -> None:
+    if path.suffix.lower() not in suffixes:
+        raise InputError(f"The name of the output, {path}, must end in one of: {', '.join(suffixes)}.")
+
 
 def prepare_output(path: Path, overwrite: bool) -> None:
     """Make the folder and prove that the file can be written, so that long work isn't done in vain."""

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from typer import Option
+from typer import Argument, Option
 
 from sparseattn_core import cli
 
@@ -11,6 +11,7 @@ app = cli.make_app("Training-free sparse decoding for Llama models.")
 
 Budget = Annotated[float | None, Option(help="The share of rows to read. Default: 0.05, where that is faster.")]
 Preset = Annotated[Literal["default", "paper"] | None, Option(help="The method's settings as a whole.")]
+Presets = Annotated[list[str] | None, Option(help="default or paper; repeatable.")]
 GeometryFile = Annotated[str | None, Option(help="A file from `openattn calibrate`. Default: the recipe's, if any.")]
 
 
@@ -76,6 +77,52 @@ def generate(
 
 
 @app.command()
+def evaluate(
+    model: cli.ModelOption = None,
+    config: cli.ConfigOption = None,
+    text: Annotated[list[Path] | None, Option(help="A text file to measure divergence on; repeatable.")] = None,
+    task: Annotated[
+        list[str] | None, Option(help="lookup, a RULER task, hard or ruler; repeatable. Default: lookup, if no text.")
+    ] = None,
+    budget: Annotated[list[float] | None, Option(help="Repeatable. Default: the automatic one.")] = None,
+    preset: Presets = None,
+    context: Annotated[int, Option(min=32, help="The tokens of each document.")] = 7000,
+    tokens: Annotated[int, Option(min=1, help="The tokens that are compared after each text's context.")] = 256,
+    documents: Annotated[int, Option(min=1, max=500, help="For each task.")] = 4,
+    questions: Annotated[int, Option(min=1, help="On each document, where the task has so many.")] = 25,
+    sparse_questions: Annotated[bool, Option("--sparse-questions", help="Read the questions sparsely too.")] = False,
+    geometry: GeometryFile = None,
+    out: Annotated[Path, Option(help="The folder for the results. A run resumes from it.")] = Path("outputs/openattn"),
+    device: cli.DeviceOption = None,
+    backend: cli.BackendOption = "auto",
+    force: cli.ForceOption = False,
+    json: cli.JsonOption = False,
+) -> None:
+    """Compare sparse decoding with dense: divergence on your texts, and accuracy on retrieval tasks."""
+    from openattn_plugin.commands.evaluate import Evaluation, methods_of
+    from openattn_plugin.commands.recipe import Recipe
+
+    recipe = Recipe.choose(model, config, "openattn").with_options(geometry=geometry)
+    evaluation = Evaluation(
+        recipe, out, text or [], task or [], context, tokens, documents, questions, sparse_questions
+    )
+    evaluation.run(methods_of(recipe, preset or [], budget or [], backend), device, force, json)
+
+
+@app.command()
+def inspect(
+    file: Annotated[str, Argument(help="A geometry or an index, or hf://owner/repo/file.")],
+    plot: Annotated[Path | None, Option(help="Draw the cluster sizes, or the spectra, in this picture.")] = None,
+    force: cli.ForceOption = False,
+    json: cli.JsonOption = False,
+) -> None:
+    """Print a file's settings and where it came from."""
+    from openattn_plugin.commands.inspect import run_inspection
+
+    run_inspection(file, plot, force, json)
+
+
+@app.command()
 def demo(
     budget: Annotated[float, Option(help="The share of rows to read.")] = 0.03, device: cli.DeviceOption = None
 ) -> None:
@@ -92,7 +139,7 @@ def bench(
     ] = None,
     part: Annotated[Literal["all", "step", "build"], Option(help="What to time.")] = "all",
     budget: float = 0.01,
-    preset: Preset = None,
+    preset: Presets = None,
     recording: Annotated[
         Path | None, Option(help="Tensors recorded from SmolLM2. They are made if the file isn't there.")
     ] = None,
@@ -102,7 +149,7 @@ def bench(
     """Time one layer's decode step, and the building of its index, at Llama-3.1-8B's shape."""
     from openattn_plugin.commands.bench import run_bench
 
-    run_bench(shape, part, budget, preset or "default", recording, device, json)
+    run_bench(shape, part, budget, preset or ["default"], recording, device, json)
 
 
 def main() -> None:

@@ -19,14 +19,16 @@ from sparseattn_core.errors import InputError
 from sparseattn_core.outputs import prepare_output
 from sparseattn_core.schema import require_share
 
+Case = tuple[int, int, Settings]  # With the batch and the tokens first.
 
-def _parse_shape(text: str, budget: float, settings: Settings) -> tuple[int, int]:
+
+def _parse_shape(text: str, budget: float, settings: Settings) -> Case:
     if not (match := re.fullmatch(r"([1-9]\d*)[x×]([1-9]\d*)(k?)", text.lower())):
         raise InputError(f"The shape {text!r} must be BATCHxTOKENS, such as 8x128K.")
     batch, tokens = int(match[1]), int(match[2]) * (1024 if match[3] else 1)
     if choose_layout(tokens, tokens, budget, settings) == READ_ALL:
         raise InputError(f"The shape {text} is too short for a budget of {budget}. Raise one of them.")
-    return batch, tokens
+    return batch, tokens, settings
 
 
 def _recording(path: Path | None, device: torch.device) -> Recording:
@@ -45,33 +47,34 @@ def run_bench(
     names: list[str] | None,
     part: str,
     budget: float,
-    preset: str,
+    presets: list[str],
     file: Path | None,
     device_name: str | None,
     as_json: bool,
 ) -> None:
     require_share("budget", budget)
-    settings, device = Settings.from_preset(preset), choose_device(device_name)
+    settings, device = list(map(Settings.from_preset, presets)), choose_device(device_name)
     names = names or (["1x32K", "1x128K", "8x32K", "8x128K"] if device.type == "cuda" else ["1x4K"])
-    shapes = [_parse_shape(name, budget, settings) for name in names]
+    shapes = [_parse_shape(name, budget, own) for name in names for own in settings]
     recording, dtype = _recording(file, device), choose_dtype("bfloat16", device)
-    torch.manual_seed(0)
 
-    def workload(shape: tuple[int, int]) -> Workload:
-        return Workload(recording, *shape, budget, settings, device, dtype)
+    def workload(case: Case) -> Workload:
+        torch.manual_seed(0)
+        return Workload(recording, *case[:2], budget, case[2], device, dtype)
 
-    singles = sorted({(1, tokens) for _, tokens in shapes})
+    singles = list(dict.fromkeys((1, tokens, own) for _, tokens, own in shapes))
     parts = {
         "step": Part("One layer's decode step", shapes, lambda shape: time_step(workload(shape)), _step_row),
         "build": Part("Building one layer's index", singles, lambda shape: time_build(workload(shape)), _build_row),
     }
-    context = {"device": describe(device), "budget": budget, "settings": settings.model_dump()}
-    run_parts(parts, part, f"{describe(device)}; budget={budget} {settings}", context, as_json)
+    context = {"device": describe(device), "budget": budget, "settings": [own.in_use() for own in settings]}
+    run_parts(parts, part, f"{describe(device)}; budget {budget}", context, as_json)
 
 
 def _step_row(timing: StepTiming) -> dict[str, str]:
     return {
         "batch × tokens": f"{timing.batch} × {timing.tokens:,}",
+        "preset": timing.preset,
         "back end": timing.backend,
         "rows read": f"{timing.rows_read:.2%}",
         "bytes read": f"{timing.bytes_read:.1%}",
@@ -85,6 +88,7 @@ def _step_row(timing: StepTiming) -> dict[str, str]:
 def _build_row(timing: BuildTiming) -> dict[str, str]:
     return {
         "tokens": f"{timing.tokens:,}",
+        "preset": timing.preset,
         "back end": timing.backend,
         **{f"{name} ms": f"{time:.1f}" for name, time in timing.milliseconds.items()},
         "share of the prefill": f"{timing.time_share:.1%}",

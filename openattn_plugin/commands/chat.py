@@ -1,12 +1,13 @@
 """Loading a recipe's model, and putting documents and questions to it."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
 import torch
+from rich.progress import Progress
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from openattn_plugin.adapter import Adapter, require_supported
@@ -50,7 +51,7 @@ class Chat:
             AutoModelForCausalLM, dtype=choose_dtype(self.recipe.dtype, self.device), device_map=self.device
         )
 
-    def _encode(self, text: str) -> list[int]:
+    def encode(self, text: str) -> list[int]:
         """The name of a special token in a user's text stays text."""
         self.require_room(len(text) // _MOST_CHARACTERS_IN_A_TOKEN)
         return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
@@ -63,40 +64,71 @@ class Chat:
 
     def document_ids(self, document: str) -> list[int]:
         """The start of the user's turn, and then the document, which may be empty."""
-        token_ids = self._before + self._encode(document.rstrip() + "\n\n" if document else "")
+        token_ids = self._before + self.encode(document.rstrip() + "\n\n" if document else "")
         self.require_room(len(token_ids))
         return token_ids
 
-    def with_question(self, document_ids: list[int], question: str) -> list[int]:
-        token_ids = document_ids + self._encode(question) + self._after
+    def with_question(self, document_ids: list[int], question: str, answer_start: str | None = "") -> list[int]:
+        """With None for the start of the model's answer, the user's turn is left open, for the model to go on."""
+        token_ids = document_ids + self.encode(question)
+        if answer_start is not None:
+            token_ids += self._after + self.encode(answer_start)
         self.require_room(len(token_ids))
         return token_ids
+
+    def first_tokens(self, text: str, count: int, name: str) -> list[int]:
+        """Of a plain text, with no chat template."""
+        start = text[: count * _MOST_CHARACTERS_IN_A_TOKEN]
+        token_ids = self.tokenizer.encode(start, split_special_tokens=True, verbose=False)
+        if len(token_ids) < count:
+            raise InputError(f"{name} has {len(token_ids):,} tokens, and {count:,} are needed. Lower --context.")
+        return token_ids[:count]
 
     @contextmanager
-    def showing_prefill(self, tokens: int) -> Iterator[None]:
+    def showing_prefill(self, tokens: int, bars: Progress | None = None) -> Iterator[None]:
         layers = Adapter(self.model).decoder.layers
-        with progress_bars() as bars:
-            bar = bars.add_task(f"Reading {tokens:,} tokens, by layer", total=len(layers))
-            hooks = [layer.register_forward_hook(lambda *_: bars.advance(bar)) for layer in layers]
-            try:
-                yield
-            finally:
-                for hook in hooks:
-                    hook.remove()
+        with _bar(f"Reading {tokens:,} tokens, by layer", len(layers), bars) as advance, ExitStack() as hooks:
+            for layer in layers:
+                hooks.enter_context(layer.register_forward_hook(lambda *_: advance()))
+            yield
 
-    def answer(self, token_ids: list[int], cache: Any = None) -> str:
-        inputs = torch.tensor([token_ids], device=self.device)
-        limit = min(self.recipe.max_new_tokens, self.config.max_position_embeddings - len(token_ids))
-        with progress_bars(transient=True) as bars:
-            bar = bars.add_task("Answering", total=limit)
+    def answer(
+        self,
+        token_ids: list[int],
+        cache: Any = None,
+        most_tokens: int | None = None,
+        is_done: Callable[[str], bool] | None = None,
+        bars: Progress | None = None,
+    ) -> str:
+        inputs, room = (
+            torch.tensor([token_ids], device=self.device),
+            self.config.max_position_embeddings - len(token_ids),
+        )
+        limit = min(most_tokens or self.recipe.max_new_tokens, room)
 
-            def advance(token_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-                bars.advance(bar)
-                return scores
+        def text_of(output: torch.Tensor) -> str:
+            return self.tokenizer.decode(output[0, len(token_ids) :], skip_special_tokens=True)
 
-            options = {"do_sample": False, "use_cache": True, "logits_processor": [advance]}
+        with _bar("Answering", limit, bars) as advance:
+
+            def after_token(output: torch.Tensor, scores: Any, **others: Any) -> torch.Tensor:
+                advance()
+                return output.new_full([1], is_done is not None and is_done(text_of(output)), dtype=torch.bool)
+
+            options = {
+                "do_sample": False,
+                "use_cache": True,
+                "stopping_criteria": [after_token],
+                "max_new_tokens": limit,
+            }
             options[Adapter(self.model).cache_keyword] = cache
-            output = self.model.generate(
-                inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=limit, **options
-            )
-        return self.tokenizer.decode(output[0, len(token_ids) :], skip_special_tokens=True)
+            return text_of(self.model.generate(inputs, attention_mask=torch.ones_like(inputs), **options))
+
+
+@contextmanager
+def _bar(label: str, total: int, shared: Progress | None) -> Iterator[Callable[[], None]]:
+    """A bar that goes when its work is done, among `shared` if there are bars already."""
+    with progress_bars(transient=True) if shared is None else nullcontext(shared) as bars:
+        bar = bars.add_task(label, total=total)
+        yield lambda: bars.advance(bar)
+        bars.remove_task(bar)

@@ -7,6 +7,7 @@ from openattn_plugin.ops.settings import Settings
 
 MILLION = 1_000_000
 _FEWEST_ROWS = 16  # A smaller allowance has no room for the sink, the recent rows and three clusters.
+_MOST_CLUSTERS = 256
 
 
 class Layout(NamedTuple):
@@ -32,9 +33,12 @@ def choose_layout(rows: int, prompt_rows: int, budget: float, settings: Settings
         fitted_rows = fitted_rows * 3 // 2
 
     allowance, edge = fitted_rows * millionths // MILLION, max(fitted_rows // 10_000, 1)
-    # The authors have 64, 192, 192 and 256 clusters at allowances of 327, 983, 1,638 and 3,276 rows.
-    clusters = min(allowance * 64 // 327, 192) if allowance < 2457 else 256
-    top = min(settings.top_rows, allowance // 4)
+    if settings.search == "flat":
+        # The authors have 64, 192, 192 and 256 clusters at allowances of 327, 983, 1,638 and 3,276 rows.
+        clusters = min(allowance * 64 // 327, 192) if allowance < 2457 else _MOST_CLUSTERS
+        top = min(settings.top_rows, allowance // 4)
+    else:  # Clusters of much under 100 rows would leave most of their pages empty.
+        clusters, top = min(allowance // 5, max(fitted_rows // 100, 8), _MOST_CLUSTERS), 0
     recent = max(edge, min(settings.recent_rows, allowance // 4))
     sink = max(edge, min(settings.sink_rows, allowance // 16))
     if sink + recent + top + 1.5 * clusters > allowance:

@@ -2,33 +2,50 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from sparseattn_core.errors import InputError
-from sparseattn_core.schema import Schema
+from sparseattn_core.schema import Schema, Share
 
 MAX_TOP_ROWS = 16
 
-_PRESETS: dict[str, dict[str, Any]] = {"paper": {}, "default": {"sink_rows": 4, "recent_rows": 16}}
+_PRESETS: dict[str, dict[str, Any]] = {
+    "paper": {"search": "flat", "sink_rows": 1, "recent_rows": 1, "lloyd_rounds": 4},
+    "default": {"search": "two_level", "sink_rows": 1, "recent_rows": 8, "lloyd_rounds": 8},
+}
+_UNUSED = {"flat": ("opening_sigmas", "most_opened"), "two_level": ("top_rows", "cluster_rank", "code_rank")}
 
 
 class Settings(Schema):
-    """The values here are the paper's."""
-
     preset: Literal["default", "paper"]
-    sink_rows: PositiveInt = 1  # At least so many, where the budget has room. Never under 0.01% of the rows.
-    recent_rows: PositiveInt = 1  # Likewise.
+    search: Literal["two_level", "flat"]
+    sink_rows: PositiveInt  # At least so many, where the budget has room. Never under 0.01% of the rows.
+    recent_rows: PositiveInt  # Likewise.
+    lloyd_rounds: NonNegativeInt
+    proxies: bool = True
+
     top_rows: Annotated[int, Field(ge=0, le=MAX_TOP_ROWS)] = 9
     cluster_rank: PositiveInt = 16
     code_rank: PositiveInt = 32
-    lloyd_rounds: NonNegativeInt = 4
-    proxies: bool = True
+
+    opening_sigmas: NonNegativeFloat = 3.3  # A cluster opens if a row so far above its mean would be worth reading.
+    most_opened: Share = 0.6
+
+    @model_validator(mode="after")
+    def _no_setting_is_ignored(self) -> Self:
+        for name in _UNUSED[self.search]:
+            if getattr(self, name) != type(self).model_fields[name].default:
+                raise ValueError(f"the {self.search} search has no {name}. Leave it out, or take the other preset")
+        return self
 
     @classmethod
     def from_preset(cls, preset: str = "default", **overrides: Any) -> Self:
         if preset not in _PRESETS:
             raise InputError(f"preset must be one of {', '.join(_PRESETS)}, not {preset!r}.")
         return cls.parse({"preset": preset, **_PRESETS[preset], **overrides}, "Settings")
+
+    def in_use(self) -> dict[str, Any]:
+        return self.model_dump(exclude=set(_UNUSED[self.search]))
 
     def kernel_obstacle(self) -> str | None:
         """Why the Triton kernels can't run these settings, if they can't."""

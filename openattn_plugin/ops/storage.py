@@ -43,7 +43,8 @@ class Storage:
         self.device_length += keys.shape[2]
         self.length = end
 
-    def truncate(self, length: int) -> None:
+    def resize(self, length: int) -> None:
+        """Rows past the length keep their values until others are appended."""
         self.length = length
         self.device_length.fill_(length)
 

@@ -12,6 +12,7 @@ from sparseattn_core.devices import median_seconds
 
 @dataclass(frozen=True)
 class BuildTiming:
+    preset: str
     tokens: int
     backend: str
     milliseconds: dict[str, float]
@@ -44,6 +45,7 @@ def time_build(workload: Workload) -> BuildTiming:
     records = [record for record in (layer.queries, layer.codebook, layer.index) if record]
     index_bytes = sum(tensor.untyped_storage().nbytes() for record in records for tensor in record.tensors().values())
     return BuildTiming(
+        preset=workload.context.plan.settings.preset,
         tokens=workload.tokens,
         backend=workload.context.backend,
         milliseconds={name: 1e3 * time for name, time in seconds.items()},

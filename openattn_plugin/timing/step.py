@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from openattn_plugin.layer import OpenAttentionLayer
-from openattn_plugin.ops.cluster_index import SPARE_SLOTS
-from openattn_plugin.ops.step import attend
-from openattn_plugin.ops.usage import Heads, mean_shares, new_usage
+from openattn_plugin.ops.index import SPARE_STEPS
+from openattn_plugin.ops.searches import mean_shares
+from openattn_plugin.ops.usage import Heads, new_usage
 from openattn_plugin.timing.workload import HEAD_SIZE, HEADS, KV_HEADS, STEPS, Workload
 from sparseattn_core.devices import median_seconds, require_close, timed
 
@@ -22,6 +22,7 @@ _SCALE = HEAD_SIZE**-0.5
 
 @dataclass(frozen=True)
 class StepTiming:
+    preset: str
     batch: int
     tokens: int
     layers: int
@@ -30,7 +31,7 @@ class StepTiming:
     bytes_read: float
     cluster_rows: tuple[int, int, int]  # The smallest, the median and the largest.
     relative_error: float  # Of the last step, against the PyTorch path on the same index.
-    microseconds: dict[str, float]  # "ours" includes a step's share of making room in the member lists.
+    microseconds: dict[str, float]  # "ours" includes a step's share of making room in the index.
     speed_up: float  # Over the fastest dense one.
 
 
@@ -100,19 +101,19 @@ def time_step(workload: Workload) -> StepTiming:
     seconds = median_seconds(contenders, device, rounds=STEPS - 3, before_round=next_token)
 
     last = layers[-1]
-    storage, codebook, index = last.storage, last.fit(context), last.index
-    assert index is not None
+    index, rows = last.indexed(context)
+    storage = rows.storage
     storage.length = index.length = int(storage.device_length)  # Replays move only the device's length on.
-    state = storage, context.is_real, codebook, index
-    expected = attend(q[:, :, 0], _SCALE, *state, new_usage(q), context.plan.settings.proxies, "torch")
+    expected = index.attend(q[:, :, 0], _SCALE, rows, new_usage(q), context.plan.settings, "torch")
     error = require_close(outputs[-1], expected, "The decode step")
     heads = Heads(HEADS // KV_HEADS, HEAD_SIZE, k.element_size())
     rows_read, bytes_read = mean_shares(usage, len(outputs) * count, heads, context.plan.settings)
 
     make_room = partial(index.make_room, storage.capacity, context.plan.layouts, context.real_rows, context.backend)
     microseconds = {name: 1e6 * time / count for name, time in seconds.items()}
-    microseconds["ours"] += 1e6 * min(timed(make_room, device)[1] for _ in range(3)) / SPARE_SLOTS
+    microseconds["ours"] += 1e6 * min(timed(make_room, device)[1] for _ in range(3)) / SPARE_STEPS
     return StepTiming(
+        preset=context.plan.settings.preset,
         batch=workload.batch,
         tokens=workload.tokens,
         layers=count,

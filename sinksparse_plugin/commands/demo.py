@@ -5,14 +5,14 @@ from pathlib import Path
 import numpy as np
 
 from sinksparse_plugin.commands.generate import find_masks
-from sinksparse_plugin.commands.media import VIDEO_SUFFIXES, require_suffix, save_frames
+from sinksparse_plugin.commands.media import VIDEO_SUFFIXES, save_frames
 from sinksparse_plugin.commands.pipeline import Generator
 from sinksparse_plugin.commands.recipe import Recipe
 from sinksparse_plugin.evaluation.metrics import psnr
 from sinksparse_plugin.inference import apply
 from sparseattn_core.cli import progress_bars, say
 from sparseattn_core.devices import choose_device, describe
-from sparseattn_core.outputs import prepare_output
+from sparseattn_core.outputs import prepare_output, require_suffix
 
 
 def run_demo(out: Path, prompt: str, seed: int, device_name: str | None, force: bool) -> None:

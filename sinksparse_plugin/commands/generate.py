@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from sinksparse_plugin.commands.media import IMAGE_SUFFIXES, VIDEO_SUFFIXES, require_suffix, save_frames
+from sinksparse_plugin.commands.media import IMAGE_SUFFIXES, VIDEO_SUFFIXES, save_frames
 from sinksparse_plugin.commands.pipeline import Generator
 from sinksparse_plugin.commands.recipe import Recipe
 from sinksparse_plugin.inference import apply
@@ -13,7 +13,7 @@ from sparseattn_core.bundled import bundled_folder
 from sparseattn_core.cli import progress_bars, say
 from sparseattn_core.devices import choose_device
 from sparseattn_core.errors import InputError
-from sparseattn_core.outputs import prepare_output
+from sparseattn_core.outputs import prepare_output, require_suffix
 
 
 def find_masks(source: str | None, recipe: Recipe) -> Masks:

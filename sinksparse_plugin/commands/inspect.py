@@ -4,12 +4,11 @@ import json
 from pathlib import Path
 
 from sinksparse_plugin.adapters.base import format_grid
-from sinksparse_plugin.commands.media import require_suffix
 from sinksparse_plugin.evaluation.plots import plot_masks
 from sinksparse_plugin.masks import Masks
 from sparseattn_core.cli import print_records, say
 from sparseattn_core.errors import InputError
-from sparseattn_core.outputs import prepare_output, whole_file
+from sparseattn_core.outputs import PLOT_SUFFIXES, prepare_output, require_suffix, whole_file
 
 
 def print_masks(masks: Masks, as_json: bool) -> None:
@@ -43,7 +42,7 @@ def print_masks(masks: Masks, as_json: bool) -> None:
 
 
 def save_plot(masks: Masks, path: Path, mask_set: int, phase: int, layer: int, head: int, force: bool) -> None:
-    require_suffix(path, (".png", ".svg", ".pdf"))
+    require_suffix(path, PLOT_SUFFIXES)
     counts = len(masks.bits), *masks.bits[min(mask_set, len(masks.bits) - 1)].shape[:3]
     for name, place, count in zip(
         ("set", "phase", "layer", "head"), (mask_set, phase, layer, head), counts, strict=True

@@ -1,20 +1,14 @@
-"""Writing and comparing frames: arrays of shape (frames, height, width, 3), from 0 to 1."""
+"""Writing frames: arrays of shape (frames, height, width, 3), from 0 to 1."""
 
 from pathlib import Path
 
 import numpy as np
 from diffusers.utils import export_to_gif, export_to_video, numpy_to_pil
 
-from sparseattn_core.errors import InputError
 from sparseattn_core.outputs import whole_file
 
 VIDEO_SUFFIXES = (".mp4", ".gif")
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
-
-
-def require_suffix(path: Path, suffixes: tuple[str, ...]) -> None:
-    if path.suffix.lower() not in suffixes:
-        raise InputError(f"The name of the output, {path}, must end in one of: {', '.join(suffixes)}.")
 
 
 def save_frames(frames: np.ndarray, path: Path, fps: int) -> None:

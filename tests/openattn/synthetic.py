@@ -3,6 +3,7 @@
 import torch
 
 from openattn_plugin.layer import Context, OpenAttentionLayer, Plan
+from openattn_plugin.ops.index import Rows
 from openattn_plugin.ops.layout import choose_layout
 from openattn_plugin.ops.settings import Settings
 from openattn_plugin.ops.usage import new_usage
@@ -42,6 +43,10 @@ class Decoder:
     @property
     def query(self):
         return self.q[:, :, self.length - 1].contiguous()
+
+    @property
+    def rows(self):
+        return Rows(self.layer.storage, self.is_real, self.layer.codebook)
 
     def step(self):
         new = slice(self.length, self.length + 1)

@@ -8,7 +8,10 @@ pytest.importorskip("triton")
 
 
 def launch_all(capability):
-    from openattn_plugin.kernels import clustering, join, step
+    from openattn_plugin.kernels import clustering
+    from openattn_plugin.kernels.flat import join, step
+    from openattn_plugin.kernels.two_level.join import join_triton
+    from openattn_plugin.kernels.two_level.step import step_triton
 
     decoder = Decoder.random(2601, 2600, 0.99, batch=1, kv_heads=1, group=4, size=128, to=[torch.bfloat16])
     decoder.step()
@@ -20,9 +23,14 @@ def launch_all(capability):
     join.move_members_triton(index, index.starts, 4000)
     step.step_triton(decoder.query, decoder.scale, *state, decoder.usage, proxies=True)
 
+    decoder = Decoder(decoder.q, decoder.k, decoder.v, 2600, 0.99, preset="default")
+    decoder.step()
+    join_triton(decoder.rows, decoder.layer.index, lag=0)
+    step_triton(decoder.query, decoder.scale, decoder.rows, decoder.layer.index, decoder.usage, decoder.settings)
+
 
 @pytest.mark.parametrize("capability", [86, 90])
 def test_the_kernels_compile_and_fit_shared_memory(capability):
     shared = shared_bytes_by_kernel("tests.openattn.test_compilation", capability)
-    assert len(shared) == 14
+    assert len(shared) == 18
     assert max(shared.values()) <= SHARED_BYTES[capability]

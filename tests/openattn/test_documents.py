@@ -42,10 +42,36 @@ def test_a_second_question_gets_the_answer_that_it_would_get_alone(model, docume
         assert torch.equal(generate(model, second, cache=cache), alone)
 
 
-@pytest.mark.parametrize("budget", [0.1, 0.3])
-def test_a_loaded_index_answers_as_a_new_one_with_no_second_prefill(model, document, saved, budget):
+@pytest.mark.parametrize("preset", ["default", "paper"])
+def test_a_sparse_question_is_read_as_if_one_token_at_a_time(model, document, preset):
+    question = tokens(170)  # It outgrows the clusters on the way.
+    with openattn.apply(model, budget=0.1, preset=preset):
+        keywords = with_cache(model, openattn.index(model, document))
+        expected = torch.cat([model(token, **keywords).logits for token in question.split(1, dim=1)], dim=1)
+        dense = model(question, **with_cache(model, openattn.index(model, document))).logits
+    with openattn.apply(model, budget=0.1, preset=preset, sparse_questions=True) as run:
+        found = model(question, **with_cache(model, openattn.index(model, document))).logits
+    assert (found - expected).abs().amax(-1).quantile(0.9) < 1e-3 < error(found, dense)  # But for the odd near tie.
+    assert (run.report().sparse_calls, run.report().dense_reasons) == (2 * 170, {"prefill": 2})
+
+
+def test_sparse_questions_of_unequal_length_share_a_batch(model, document):
+    inputs = asked(document).repeat(2, 1)
+    mask = torch.ones_like(inputs)
+    mask[1, 300:307] = 0
+    with openattn.apply(model, budget=0.1, sparse_questions=True):
+        found = generate(model, inputs, 3, openattn.index(model, document), attention_mask=mask)
+        alone = generate(model, inputs[:1], 3, openattn.index(model, document))
+    torch.testing.assert_close(found[:1], alone, rtol=1e-3, atol=1e-3)
+    assert found.isfinite().all()
+
+
+@pytest.mark.parametrize(("preset", "budget"), [("default", 0.1), ("default", 0.3), ("paper", 0.1)])
+def test_a_loaded_index_answers_as_a_new_one_with_no_second_prefill(model, document, saved, preset, budget):
     question, lengths = asked(document), []
-    with openattn.apply(model, budget=budget):
+    with openattn.apply(model, budget=0.1, preset=preset):
+        openattn.index(model, document).save(saved, overwrite=True)
+    with openattn.apply(model, budget=budget, preset=preset):
         expected = generate(model, question, 3, openattn.index(model, document))
         model.model.embed_tokens.register_forward_hook(lambda module, args, output: lengths.append(output.shape[1]))
         cache = openattn.OpenAttentionCache.load(saved, model)
@@ -118,7 +144,7 @@ def test_an_index_loads_into_another_dtype(model, document, saved):
     ("name", "damage", "message"),
     [
         ("layers.1.keys", lambda x: x[:, :, 1:], "no layers.1.keys of shape"),
-        ("layers.0.centroids", lambda x: x * torch.nan, "not finite"),
+        ("layers.0.centres", lambda x: x * torch.nan, "not finite"),
         ("token_ids", lambda x: x + 97, "vocabulary"),
     ],
 )

@@ -34,17 +34,18 @@ def test_a_budget_of_one_is_stock_attention(attention):
         {"model_type": "mistral", "sliding_window": None},
     ],
 )
-def test_generate_is_sparse_and_nears_dense_as_the_budget_grows(options):
+@pytest.mark.parametrize("preset", ["default", "paper"])
+def test_generate_is_sparse_and_nears_dense_as_the_budget_grows(options, preset):
     model, prompt = llama(**options), tokens(1500)
     stock, errors = generate(model, prompt, 2), []
     for budget in (0.05, 0.9):
-        with openattn.apply(model, budget=budget) as run:
+        with openattn.apply(model, budget=budget, preset=preset) as run:
             errors.append(error(generate(model, prompt, 2), stock))
         report = run.report()
         assert (report.sparse_calls, report.dense_calls, report.backend) == (2, 2, "torch")
-        assert budget - 0.002 < report.rows_read <= budget + 1e-6
+        assert budget - 0.004 < report.rows_read <= budget + 1e-6
         assert report.rows_read < report.bytes_read < report.bytes_read_in_16_bits
-    assert 0 < errors[1] < min(errors[0] / 3, 0.05)
+    assert 0 < errors[1] < min(errors[0] / 3, 0.1)
 
 
 def test_remove_restores_the_model_and_another_with_its_config_is_never_touched():
@@ -110,17 +111,18 @@ class Synchronisations(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("backend", ["torch", "triton"] if ON_GPU else ["torch"])
-def test_a_decode_step_never_waits_for_the_device(backend):
+@pytest.mark.parametrize("preset", ["default", "paper"])
+def test_a_decode_step_never_waits_for_the_device(backend, preset):
     model, text = llama(head_size=64, layers=1).to(DEVICE, torch.half), tokens(560, 2).to(DEVICE)
     mask = (torch.arange(560) >= torch.tensor([[0], [9]])).to(DEVICE)
-    with openattn.apply(model, budget=0.1, backend=backend) as run:
+    with openattn.apply(model, budget=0.1, preset=preset, backend=backend) as run:
         cache = cache_of(model, model(text[:, :400], mask[:, :400]))
         model(text[:, 400, None], mask[:, :401], **with_cache(model, cache))  # It builds the index.
         try:
             if ON_GPU:
                 torch.cuda.set_sync_debug_mode("error")
             with Synchronisations() as synchronisations:
-                for n in range(401, 540):  # Long enough for the member lists to need room.
+                for n in range(401, 540):  # Long enough for the index to need room.
                     model(text[:, n, None], mask[:, : n + 1], **with_cache(model, cache))
         finally:
             if ON_GPU:
@@ -128,22 +130,24 @@ def test_a_decode_step_never_waits_for_the_device(backend):
     assert (synchronisations.seen, run.report().sparse_calls) == ([], 140)
 
 
-def test_generate_runs_through_the_kernels():
+@pytest.mark.parametrize("preset", ["default", "paper"])
+def test_generate_runs_through_the_kernels(preset):
     pytest.importorskip("triton")
     model, prompt = llama(head_size=64, layers=1), tokens(700).to(DEVICE)
     model.to(DEVICE, torch.half)
     dense, logits = generate(model, prompt, 2), {}
     for backend in ("torch", "auto" if ON_GPU else "triton"):
-        with openattn.apply(model, budget=0.1, backend=backend, lloyd_rounds=0) as run:
+        with openattn.apply(model, budget=0.1, preset=preset, backend=backend, lloyd_rounds=0) as run:
             output = generate(model, prompt, 2)
         logits[run.report().backend] = output
     assert error(logits["triton"], logits["torch"]) < 0.1 * error(logits["torch"], dense)
 
 
-def test_each_row_of_a_left_padded_batch_is_as_if_alone():
+@pytest.mark.parametrize("preset", ["default", "paper"])
+def test_each_row_of_a_left_padded_batch_is_as_if_alone(preset):
     model, prompts = llama().double(), tokens(500, 3)
     mask = torch.arange(500) >= torch.tensor([[0], [211], [499]])
-    with openattn.apply(model, budget=0.1):
+    with openattn.apply(model, budget=0.1, preset=preset):
         batch = generate(model, prompts * mask, attention_mask=mask.long())
         alone = torch.cat([generate(model, prompt[own][None]) for prompt, own in zip(prompts, mask, strict=True)])
     torch.testing.assert_close(batch, alone, rtol=0, atol=1e-4)

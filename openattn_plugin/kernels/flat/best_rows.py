@@ -8,7 +8,7 @@ gathered once, into list order, and streamed from there.
 import triton
 import triton.language as tl
 
-from openattn_plugin.kernels.shapes import NO_SCORE
+from openattn_plugin.kernels.flat.shapes import NO_SCORE
 
 
 @triton.jit

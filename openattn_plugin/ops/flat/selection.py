@@ -1,17 +1,19 @@
 """Steps 3 to 5 in PyTorch: which rows each query head reads. No shape depends on a value, so nothing synchronises."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from openattn_plugin.ops.allocation import error_gate, water_fill
-from openattn_plugin.ops.cluster_index import ClusterIndex
-from openattn_plugin.ops.codebook import Codebook
-from openattn_plugin.ops.layout import MILLION
+from openattn_plugin.ops.flat.allocation import error_gate, water_fill
+from openattn_plugin.ops.flat.codebook import FlatCodebook
+from openattn_plugin.ops.gathering import Selection, gather_rows, sum_by_owner
+from openattn_plugin.ops.index import Rows
 from openattn_plugin.ops.settings import MAX_TOP_ROWS
-from openattn_plugin.ops.state import wide
-from openattn_plugin.ops.storage import Storage
+from openattn_plugin.ops.usage import add_usage
+
+if TYPE_CHECKING:
+    from openattn_plugin.ops.flat.index import FlatIndex
 
 # A query's weights sum to this in magnitude, so that a score, less five bits, fits in 16. Its steps are then some
 # twenty times finer than the codes' own rounding, and integers rank alike on every device.
@@ -20,48 +22,20 @@ SCORE_SHIFT = 5
 NO_SCORE = -(2**15)
 
 
-class Selection(NamedTuple):
-    rows: Tensor  # (batch, heads, slots): positions, or -1.
-    owners: Tensor  # (batch, heads, slots): each row's cluster, or -1.
-
-
-def gather_rows(stored: Tensor, rows: Tensor) -> Tensor:
-    """Rows (batch, heads, slots) of keys or values, in at least float32, with zeros for -1."""
-    batch, kv_heads, capacity, size = stored.shape
-    first_rows = torch.arange(batch * kv_heads, device=rows.device)[:, None] * capacity
-    places = rows.clamp(min=0).view(batch * kv_heads, -1) + first_rows
-    return (
-        wide(stored.view(-1, size).index_select(0, places.flatten()))
-        .view(*rows.shape, size)
-        .where(rows[..., None] >= 0, 0)
-    )
-
-
-def sum_by_owner(terms: Tensor, owners: Tensor, clusters: int) -> Tensor:
-    """Terms (batch, heads, slots, size), summed for each cluster: (batch, heads, clusters, size)."""
-    sums = terms.new_zeros(*owners.shape[:2], clusters + 1, terms.shape[-1])
-    return sums.scatter_add_(2, (owners.long() + 1)[..., None].expand_as(terms), terms)[:, :, 1:]
-
-
-def scan_codes(q: Tensor, codebook: Codebook, codes: Tensor) -> Tensor:
+def scan_codes(q: Tensor, codebook: FlatCodebook, codes: Tensor) -> Tensor:
     """int64 (batch, heads, rows): each row's logit, roughly, up to a factor and a shift."""
     weights = q.unflatten(1, (codes.shape[1], -1)) @ codebook.basis * codebook.code_step[:, :, None]
     weights = (weights / weights.abs().sum(-1, keepdim=True).clamp(min=1e-30) * WEIGHT_SUM).round().nan_to_num()
     return (weights @ codes.to(q.dtype).mT).flatten(1, 2).long() >> SCORE_SHIFT
 
 
-def select_torch(
-    q: Tensor, storage: Storage, is_real: Tensor, codebook: Codebook, index: ClusterIndex, usage: Tensor
-) -> Selection:
+def select_torch(q: Tensor, source: Rows, index: "FlatIndex", usage: Tensor) -> Selection:
     """For queries (batch, heads, head size) that include the softmax's scale."""
-    heads, clusters = index.counts.shape[1:]
-    millionths, own_clusters, top, recent, first_member = index.layouts.long().T[..., None, None]
+    (storage, _, codebook), (heads, clusters) = source, index.counts.shape[1:]
+    own_clusters, top = index.layouts[:, 1:3].long().T[..., None, None]
     positions, labels = torch.arange(storage.length, device=q.device), index.labels[..., : storage.length].long()
     scores = scan_codes(q, codebook, index.codes[:, :, : storage.length]).where(labels >= 0, NO_SCORE)
-
-    newest = positions[-index.most_recent :]
-    is_recent = (newest >= storage.length - recent) & (newest >= first_member) & is_real[:, None, newest]
-    edge_rows = torch.cat([index.sinks[:, None], newest.where(is_recent, -1)], dim=-1).expand(-1, heads, -1)
+    edge_rows = index.edge_rows(source).expand(-1, heads, -1)
 
     top_rows = (scores * 2**32 - positions).topk(min(MAX_TOP_ROWS, storage.length)).indices
     is_top = (positions[: top_rows.shape[-1]] < top) & (labels.gather(-1, top_rows) >= 0)
@@ -74,15 +48,12 @@ def select_torch(
 
     fixed = (edge_rows >= 0).sum(-1, keepdim=True) + is_top.sum(-1, keepdim=True)
     real_rows = fixed + counts.sum(-1, keepdim=True)
-    total = (real_rows * millionths // MILLION - fixed - (3 * own_clusters + 1) // 2).clamp(0, index.most_chosen)
+    total = index.exact_allowance(real_rows, fixed)
     quotas = water_fill(error_gate(q, counts, key_sums, square_sums), counts, total)
     rows, owners = _best_of_each_cluster(scores, labels, index.counts, quotas, index.most_chosen)
 
     exact, opened = fixed + quotas.sum(-1, keepdim=True), (index.counts * (quotas > 0)).sum(-1, keepdim=True)
-    terms = torch.broadcast_tensors(
-        exact, own_clusters, opened, torch.full_like(exact, storage.length), torch.ones_like(exact)
-    )
-    usage += torch.cat(terms, dim=-1) / real_rows.clamp(min=1)
+    add_usage(usage, real_rows, exact, own_clusters, opened, torch.full_like(exact, storage.length))
     return Selection(
         torch.cat([edge_rows, top_rows, rows], dim=-1),
         torch.cat([torch.full_like(edge_rows, -1), top_owners, owners], dim=-1),

@@ -5,12 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from openattn_plugin.ops.cluster_index import ClusterIndex
-from openattn_plugin.ops.selection_torch import Selection, gather_rows, sum_by_owner
+from openattn_plugin.ops.gathering import Selection, gather_rows, sum_by_owner
+from openattn_plugin.ops.index import Index
 from openattn_plugin.ops.storage import Storage
 
 
-def attend_torch(q: Tensor, storage: Storage, index: ClusterIndex, selection: Selection, proxies: bool) -> Tensor:
+def attend_torch(q: Tensor, storage: Storage, index: Index, selection: Selection, proxies: bool) -> Tensor:
     """For queries (batch, heads, head size) that include the softmax's scale."""
     rows, owners = selection
     values = gather_rows(storage.values, rows)

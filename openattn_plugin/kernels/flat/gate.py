@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from openattn_plugin.kernels.shapes import NO_ERROR, load_query
+from openattn_plugin.kernels.flat.shapes import NO_ERROR, load_query
 
 CLUSTERS_EACH = tl.constexpr(16)
 

@@ -1,11 +1,11 @@
-"""The Triton kernels: compiled where there is a GPU, and in the interpreter elsewhere."""
+"""The paper's Triton kernels: compiled where there is a GPU, and in the interpreter elsewhere."""
 
 from unittest import mock
 
 import pytest
 import torch
 
-from openattn_plugin.ops.selection_torch import select_torch
+from openattn_plugin.ops.flat.selection import select_torch
 from openattn_plugin.ops.usage import new_usage
 from tests.openattn.synthetic import Decoder, assert_index_is_true_to_its_rows
 from tests.support import DEVICE, KERNEL_DTYPES, assert_as_good_as
@@ -16,17 +16,16 @@ HALF = DEVICE, torch.float16
 
 def check_step(decoder):
     """The kernels choose the PyTorch path's rows, but for the odd near tie, and are right for those they chose."""
-    from openattn_plugin.kernels.step import step_triton
+    from openattn_plugin.kernels.flat.step import step_triton
 
     out = decoder.step()
     layer, q, usages = decoder.layer, decoder.query, [new_usage(decoder.q) for _ in range(2)]
-    state = layer.storage, decoder.is_real, layer.codebook, layer.index
-    again, rows, used = step_triton(q, decoder.scale, *state, usages[0], decoder.settings.proxies)
+    again, rows, used = step_triton(q, decoder.scale, *decoder.rows, layer.index, usages[0], decoder.settings.proxies)
     assert torch.equal(again, out)
     rows = [
         [own[:n][own[:n] >= 0].long() for own, n in zip(*pair, strict=True)] for pair in zip(rows, used, strict=True)
     ]
-    expected, _ = select_torch(q.float() * decoder.scale, *state, usages[1])
+    expected, _ = select_torch(q.float() * decoder.scale, decoder.rows, layer.index, usages[1])
     for own, others in zip((own for sequence in rows for own in sequence), expected.flatten(0, 1), strict=True):
         others = set(others[others >= 0].tolist())
         assert len(own) == len(set(own.tolist())) == len(others)
@@ -85,8 +84,8 @@ def test_the_member_lists_move_apart_and_follow_the_storage_as_it_grows():
 
 def test_many_clusters_and_tiles():
     shape = {"batch": 1, "kv_heads": 1, "group": 1, "size": 64}
-    decoder = Decoder.random(9001, 9000, 0.05, **shape, to=HALF, backend="triton", preset="default", lloyd_rounds=1)
-    with mock.patch("openattn_plugin.kernels.scan._PROGRAMS", 4):
+    decoder = Decoder.random(9001, 9000, 0.05, **shape, to=HALF, backend="triton", recent_rows=16, lloyd_rounds=1)
+    with mock.patch("openattn_plugin.kernels.flat.scan._PROGRAMS", 4):
         check_step(decoder)
 
 

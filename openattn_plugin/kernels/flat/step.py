@@ -4,15 +4,16 @@ import torch
 import triton
 from torch import Tensor
 
-from openattn_plugin.kernels.attention import logits_kernel, merge_kernel, softmax_kernel, values_kernel
-from openattn_plugin.kernels.best_rows import best_rows_kernel
-from openattn_plugin.kernels.fixed_rows import fixed_rows_kernel
-from openattn_plugin.kernels.gate import CLUSTERS_EACH, gate_kernel
-from openattn_plugin.kernels.quotas import quotas_kernel
-from openattn_plugin.kernels.scan import scan
-from openattn_plugin.kernels.shapes import TOP_SLOTS, padded
-from openattn_plugin.ops.cluster_index import ClusterIndex
-from openattn_plugin.ops.codebook import Codebook
+from openattn_plugin.kernels.flat.attention import logits_kernel, merge_kernel, softmax_kernel, values_kernel
+from openattn_plugin.kernels.flat.best_rows import best_rows_kernel
+from openattn_plugin.kernels.flat.fixed_rows import fixed_rows_kernel
+from openattn_plugin.kernels.flat.gate import CLUSTERS_EACH, gate_kernel
+from openattn_plugin.kernels.flat.quotas import quotas_kernel
+from openattn_plugin.kernels.flat.scan import scan
+from openattn_plugin.kernels.flat.shapes import TOP_SLOTS
+from openattn_plugin.kernels.shapes import padded
+from openattn_plugin.ops.flat.codebook import FlatCodebook
+from openattn_plugin.ops.flat.index import FlatIndex
 from openattn_plugin.ops.storage import Storage
 
 # The fastest on an H200 at Llama-3.1-8B's shape, where a head opens some 25 clusters of some 700 rows.
@@ -26,8 +27,8 @@ def step_triton(
     scale: float,
     storage: Storage,
     is_real: Tensor,
-    codebook: Codebook,
-    index: ClusterIndex,
+    codebook: FlatCodebook,
+    index: FlatIndex,
     usage: Tensor,
     proxies: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:

@@ -9,8 +9,8 @@ exhausted cluster loses nothing that 16 bits would keep.
 import triton
 import triton.language as tl
 
-from openattn_plugin.kernels.gate import load_sums
-from openattn_plugin.kernels.shapes import load_query, load_rows
+from openattn_plugin.kernels.flat.gate import load_sums
+from openattn_plugin.kernels.flat.shapes import load_query, load_rows
 
 _SPAN = tl.constexpr(1024)
 

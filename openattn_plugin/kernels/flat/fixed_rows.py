@@ -7,8 +7,9 @@ searched. A score and its place share one int32, which makes ties go to the earl
 import triton
 import triton.language as tl
 
-from openattn_plugin.kernels.gate import error_gate, load_sums
-from openattn_plugin.kernels.shapes import NO_SCORE, ROW_TILE, TOP_SLOTS, load_layout, load_query, load_rows
+from openattn_plugin.kernels.flat.gate import error_gate, load_sums
+from openattn_plugin.kernels.flat.shapes import NO_SCORE, ROW_TILE, TOP_SLOTS, load_query, load_rows
+from openattn_plugin.kernels.shapes import load_layout
 
 _LAST_PLACE = tl.constexpr(2**16 - 1)
 

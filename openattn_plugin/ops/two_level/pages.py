@@ -1,0 +1,36 @@
+"""Where a cluster keeps its rows' codes: in pages from a pool, so that a scan is contiguous and no row ever moves.
+
+A head's opened rows are dealt into strata, each of which takes the same stretch of every page and chooses its own share
+of the exact rows. Strata then need nothing from each other, and a kernel's program can scan, choose and read one alone.
+"""
+
+from torch import Tensor
+
+from openattn_plugin.ops.layout import MILLION, Layout
+
+PAGE_BITS = 6
+PAGE_ROWS = 2**PAGE_BITS
+FILL_BITS = PAGE_BITS + 1  # A page's record is its cluster, shifted by this, plus the rows in it.
+_MOST_STRATA = 32
+_STRATUM_ROWS = 4096
+_STRATUM_ALLOWANCE = 40  # With fewer rows to choose, a stratum's best would stray too far from the head's.
+
+
+def count_strata(layout: Layout) -> int:
+    allowance = layout.fitted_rows * layout.millionths // MILLION
+    most = min(layout.fitted_rows // _STRATUM_ROWS, allowance // _STRATUM_ALLOWANCE, _MOST_STRATA)
+    return 1 << max(most.bit_length() - 1, 0)
+
+
+def _reverse_bits(x: Tensor) -> Tensor:
+    x = (x & 7) << 3 | (x >> 3 & 7)
+    return (x & 9) << 2 | (x & 18) | (x >> 2 & 9)
+
+
+def place_in_page(rank: Tensor, cluster: Tensor) -> Tensor:
+    """For a cluster's member of this rank. Members go to the strata in turn, however many strata there are."""
+    return _reverse_bits(rank + cluster)
+
+
+def is_filled(place: Tensor, record: Tensor) -> Tensor:
+    return (_reverse_bits(place) - (record >> FILL_BITS)) % PAGE_ROWS < record % 2**FILL_BITS
