@@ -28,7 +28,7 @@ class Settings(Schema):
     cluster_rank: PositiveInt = 16
     code_rank: PositiveInt = 32
 
-    opening_sigmas: NonNegativeFloat = 3.3  # A cluster opens if a row so far above its mean would be worth reading.
+    opening_sigmas: NonNegativeFloat = 3.0  # A cluster opens if a row so far above its mean would be worth reading.
     most_opened: Share = 0.6
 
     @model_validator(mode="after")

@@ -44,8 +44,9 @@ def assert_pages_are_true_to_their_rows(decoder):
                 for found, value in zip(summary, expected, strict=False):
                     torch.testing.assert_close(found[cluster], value, rtol=rounding, atol=3e-3)
             if layout.clusters:
-                weights = codebook.weights[sequence, kv_head].double()
-                least, nearest = torch.cdist(k * weights, centres[1 : layout.clusters] * weights).min(1)
+                weights, directions = (x[sequence, kv_head].double() for x in (codebook.weights, codebook.directions))
+                metric = torch.cat([weights.sqrt().diag(), directions], dim=1)
+                least, nearest = torch.cdist(k @ metric, centres[1 : layout.clusters] @ metric).min(1)
                 is_near = least.square() <= codebook.reaches[sequence, kv_head, nearest + 1]
                 assert (labels != (nearest + 1).where(is_near, STRAYS)).float().mean() < 0.003  # The odd near tie.
 

@@ -32,5 +32,5 @@ def launch_all(capability):
 @pytest.mark.parametrize("capability", [86, 90])
 def test_the_kernels_compile_and_fit_shared_memory(capability):
     shared = shared_bytes_by_kernel("tests.openattn.test_compilation", capability)
-    assert len(shared) == 18
+    assert len(shared) == 20
     assert max(shared.values()) <= SHARED_BYTES[capability]

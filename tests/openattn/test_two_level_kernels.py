@@ -24,7 +24,7 @@ def positions_chosen(decoder, choice, sequence, kv_head):
     index, (listed, chosen, taken) = decoder.layer.index, (x[sequence, kv_head].long() for x in choice)
     strata, found = int(index.layouts[sequence, 2]), [index.edge_rows(decoder.rows)[sequence, 0]]
     for stratum in range(strata):
-        items, places = chosen[stratum::strata][: taken[stratum + 1]], PAGE_ROWS // strata
+        items, places = chosen[stratum::strata][: taken[stratum]], PAGE_ROWS // strata
         slots = (listed[items // places] >> RECORD_BITS.value) * PAGE_ROWS + stratum * places + items % places
         found.append(index.positions[sequence, kv_head, slots])
     return torch.cat(found)[torch.cat(found) >= 0]

@@ -1,10 +1,13 @@
-"""An aged row joins its nearest cluster, or the strays. Bound by latency. A program does one head."""
+"""An aged row joins its nearest cluster, or the strays. A program does one head.
+
+Bound by latency, so what doesn't depend on the row is loaded before it.
+"""
 
 import torch
 import triton
 import triton.language as tl
 
-from openattn_plugin.kernels.shapes import load_layout
+from openattn_plugin.kernels.shapes import load_layout, padded
 from openattn_plugin.kernels.two_level.records import (
     CENTRE,
     DEVIATION,
@@ -20,7 +23,8 @@ from openattn_plugin.ops.two_level import codebook
 from openattn_plugin.ops.two_level.index import PagedIndex
 
 _STRAYS, _CODE_LIMIT = tl.constexpr(codebook.STRAYS), tl.constexpr(codebook.CODE_LIMIT)
-_TILE = tl.constexpr(128)
+_DIRECTIONS = tl.constexpr(codebook.DIRECTIONS)
+_LAUNCH = {"num_warps": 16}
 
 
 @triton.jit
@@ -31,30 +35,32 @@ def _digits(gap, step):
 
 @triton.jit(do_not_specialize=["lag", "clusters", "pool"])
 def _join_page_kernel(
-    keys, values, length, is_real, layouts, weights, reaches, counts, sums, summaries, codes, steps, positions,
-    pages, last_pages, used_pages, lag, capacity, real_stride, clusters, pool,
-    HEADS: tl.constexpr, SIZE: tl.constexpr,
+    keys, values, length, is_real, layouts, weights, directions, reaches, counts, sums, summaries, codes, steps,
+    positions, pages, last_pages, used_pages, lag, capacity, real_stride, clusters, pool,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, CLUSTERS: tl.constexpr,
 ):  # fmt: skip
-    head = tl.program_id(0).to(tl.int64)
+    head, coordinate, cluster = tl.program_id(0).to(tl.int64), tl.arange(0, SIZE), tl.arange(0, CLUSTERS)
     _, own_clusters, _, recent, first_member = load_layout(layouts, head // HEADS)
-    position = tl.load(length) - 1 - lag - recent
-    if tl.load(is_real + head // HEADS * real_stride + position, position >= first_member, other=0) != 0:
-        coordinate = tl.arange(0, SIZE)
-        k = tl.load(keys + (head * capacity + position) * SIZE + coordinate).to(tl.float32)
-        v = tl.load(values + (head * capacity + position) * SIZE + coordinate).to(tl.float32)
-        weight, next_page = tl.load(weights + head * SIZE + coordinate), tl.load(used_pages + head)
+    position, centres = (
+        tl.load(length) - 1 - lag - recent,
+        load_summary(summaries, head, CENTRE, cluster, clusters, SIZE),
+    )
+    weight, next_page = tl.load(weights + head * SIZE + coordinate), tl.load(used_pages + head)
+    reach = tl.load(reaches + head * clusters + cluster, cluster < clusters, other=0.0)
+    axes = tl.load(directions + (head * SIZE + coordinate[:, None]) * _DIRECTIONS + tl.arange(0, _DIRECTIONS)[None, :])
+    row = (head * capacity + tl.maximum(position, 0)) * SIZE + coordinate
+    k, v = tl.load(keys + row).to(tl.float32), tl.load(values + row).to(tl.float32)
+    joins = tl.load(is_real + head // HEADS * real_stride + position, position >= first_member, other=0) != 0
 
-        least, labels = tl.full([_TILE], float("inf"), tl.float32), tl.full([_TILE], _STRAYS, tl.int32)
-        for start in range(0, own_clusters, _TILE):
-            cluster = start + tl.arange(0, _TILE)
-            gaps = (k[None, :] - load_summary(summaries, head, CENTRE, cluster, clusters, SIZE)) * weight[None, :]
-            distances = tl.sum(gaps * gaps, 1)
-            is_nearer = (distances < least) & (cluster != _STRAYS) & (cluster < own_clusters)
-            least, labels = tl.where(is_nearer, distances, least), tl.where(is_nearer, cluster, labels)
-        distance = tl.min(least, 0)
-        label = tl.min(tl.where(least == distance, labels, clusters - 1), 0)
-        label = tl.where(distance <= tl.load(reaches + head * clusters + label), label, _STRAYS)
-
+    gaps = k[None, :] - centres
+    distances = tl.sum(gaps * gaps * weight[None, :], 1)
+    for turn in tl.static_range(_DIRECTIONS):
+        along = tl.sum(gaps * tl.sum(tl.where(tl.arange(0, _DIRECTIONS)[None, :] == turn, axes, 0.0), 1)[None, :], 1)
+        distances += along * along
+    distances = tl.where((cluster != _STRAYS) & (cluster < own_clusters), distances, float("inf"))
+    label = tl.min(tl.where((distances == tl.min(distances, 0)) & (distances <= reach), cluster, clusters), 0)
+    label = tl.where(label < clusters, label, _STRAYS)
+    if joins:
         own, summary = head * clusters + label, summaries + (head * 4 * clusters + label) * SIZE + coordinate
         own_sums, term = sums + (head * 3 * clusters + label) * SIZE + coordinate, clusters * SIZE
         rank, last_page = tl.load(counts + own), tl.load(last_pages + own)
@@ -91,9 +97,9 @@ def join_triton(rows: Rows, index: PagedIndex, lag: int) -> None:
     (storage, is_real, fitted), (batch, heads, clusters) = rows, index.counts.shape
     with torch.cuda.device_of(is_real):
         _join_page_kernel[(batch * heads,)](
-            storage.keys, storage.values, storage.device_length, is_real, index.layouts, fitted.weights, fitted.reaches,
-            index.counts, index.sums, index.summaries, index.codes, index.steps, index.positions,
-            index.pages, index.last_pages, index.used_pages,
+            storage.keys, storage.values, storage.device_length, is_real, index.layouts,
+            fitted.weights, fitted.directions, fitted.reaches, index.counts, index.sums, index.summaries,
+            index.codes, index.steps, index.positions, index.pages, index.last_pages, index.used_pages,
             lag, storage.capacity, is_real.stride(0), clusters, index.pages.shape[-1],
-            HEADS=heads, SIZE=storage.keys.shape[3], num_warps=8,
+            HEADS=heads, SIZE=storage.keys.shape[3], CLUSTERS=padded(clusters), **_LAUNCH,
         )  # fmt: skip

@@ -1,18 +1,21 @@
-"""How the kernels read the index, and what they hand on to each other."""
+"""How the kernels read the index, and what they hand on to each other.
+
+A group's queries lie along the last axis of every tile, in lanes, since the tensor cores pad that axis the least.
+"""
 
 import triton
 import triton.language as tl
 
-from openattn_plugin.ops.two_level import pages
+from openattn_plugin.ops.two_level import pages, selection
 
 PAGE_BITS, PAGE_ROWS = tl.constexpr(pages.PAGE_BITS), tl.constexpr(pages.PAGE_ROWS)
-FILL_BITS = tl.constexpr(pages.FILL_BITS)
+FILL_BITS, NO_SCORE = tl.constexpr(pages.FILL_BITS), tl.constexpr(selection.NO_SCORE)
 RECORD_BITS = tl.constexpr(15)  # An entry of the list of opened pages is the page, shifted by this, plus its record.
-NO_LOGIT = tl.constexpr(-1e30)  # Finite, so that nothing to attend to gives zeros.
-CLUSTER_TILE, EDGE_TILE = tl.constexpr(64), tl.constexpr(32)
+_FILL_MASK, _CLUSTER_MASK = (tl.constexpr(2**bits.value - 1) for bits in (FILL_BITS, RECORD_BITS - FILL_BITS))
 
 CENTRE, MEAN, DEVIATION, MEAN_VALUE = map(tl.constexpr, range(4))  # Of a summary, and the first three of its logits.
 LISTED, ALLOWANCE, FIXED, OPENED, REAL, PLAN_SIZE = map(tl.constexpr, range(6))  # A head's plan for this step.
+UNIT, OFFSET, NORMALISER, TERMS = map(tl.constexpr, range(4))  # What turns a query's sum over a code into a score.
 
 
 @triton.jit
@@ -22,10 +25,16 @@ def reverse_bits(x):
 
 
 @triton.jit
-def load_queries(q, head, first, SIZE: tl.constexpr, LENGTH: tl.constexpr, GROUP: tl.constexpr, LANES: tl.constexpr):
-    """`LENGTH` coordinates from `first` on, with a lane for each query and zeros in the others: (LENGTH, LANES)."""
+def read_entry(entry):
+    """The page's first slot, its cluster, and the rows in it."""
+    page = (entry.to(tl.uint32) >> RECORD_BITS).to(tl.int32)
+    return page << PAGE_BITS, (entry >> FILL_BITS) & _CLUSTER_MASK, entry & _FILL_MASK
+
+
+@triton.jit
+def load_queries(q, head, SIZE: tl.constexpr, GROUP: tl.constexpr, LANES: tl.constexpr):
     lane = tl.arange(0, LANES)[None, :]
-    return tl.load(q + (head * GROUP + lane) * SIZE + first + tl.arange(0, LENGTH)[:, None], lane < GROUP, other=0.0)
+    return tl.load(q + (head * GROUP + lane) * SIZE + tl.arange(0, SIZE)[:, None], lane < GROUP, other=0.0)
 
 
 @triton.jit
@@ -47,10 +56,5 @@ def logit_places(logits, head, term, cluster, clusters, LANES: tl.constexpr):
 
 
 @triton.jit
-def edge_rows(start, sinks, most_sinks, is_real, length, recent, first_member):
-    """One tile of a sequence's sink rows and then its recent ones, with -1 in gaps."""
-    slot = start + tl.arange(0, EDGE_TILE)
-    newest = length - 1 - (slot - most_sinks)
-    is_recent = (slot >= most_sinks) & (slot < most_sinks + recent) & (newest >= first_member)
-    is_recent &= tl.load(is_real + newest, is_recent, other=0) != 0
-    return tl.where(is_recent, newest, tl.load(sinks + slot, slot < most_sinks, other=-1))
+def term_places(terms, head, term, LANES: tl.constexpr):
+    return terms + (head * TERMS + term) * LANES + tl.arange(0, LANES)

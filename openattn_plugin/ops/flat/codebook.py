@@ -7,10 +7,10 @@ from torch import Tensor
 
 from openattn_plugin.ops.clustering import fit_centroids
 from openattn_plugin.ops.codebook import Codebook, Shapes, most_clusters
-from openattn_plugin.ops.flat.subspace import leading_eigenpairs
 from openattn_plugin.ops.layout import Layout
 from openattn_plugin.ops.settings import Settings
 from openattn_plugin.ops.state import wide
+from openattn_plugin.ops.subspace import leading_eigenpairs
 from sparseattn_core.backends import Backend
 
 CODE_LIMIT = 127

@@ -10,28 +10,35 @@ from openattn_plugin.ops.codebook import Codebook, Shapes, most_clusters
 from openattn_plugin.ops.layout import Layout
 from openattn_plugin.ops.settings import Settings
 from openattn_plugin.ops.state import wide
+from openattn_plugin.ops.subspace import leading_eigenpairs
 from sparseattn_core.backends import Backend
 
 # A cluster's variance says nothing of one odd row in it, and odd rows are often those that queries look for. So a row
-# beyond its cluster's reach goes to this one, whose variance is large enough that it is opened.
+# beyond its cluster's reach goes to this one, which is always opened.
 STRAYS = 0
 CODE_LIMIT = 7.5  # A coordinate is one of the 16 values from -7.5 to 7.5, times its row's step.
-_REACH = 2.0  # Times the mean squared distance of a cluster's rows.
+DIRECTIONS = 4
+_REACH = 1.75  # Times the mean squared distance of a cluster's rows.
 _LEAST_WEIGHT = 0.01
 _SAMPLE_ROWS = 16_384  # 64 for each of the most clusters.
 
 
 @dataclass
 class SharedCodebook(Codebook):
+    """Keys are as far apart as queries see them, by the square root of M, since M itself is trusted too far by later
+    queries. Its diagonal and its leading directions stand for it, so that a step reads no matrix."""
+
     weights: Tensor  # (batch, KV heads, head size): how large the queries are in each coordinate, relatively.
+    directions: Tensor  # (batch, KV heads, head size, DIRECTIONS)
     centres: Tensor  # (batch, KV heads, clusters, head size). That of the strays is the mean key.
-    reaches: Tensor  # (batch, KV heads, clusters): squared weighted distances.
+    reaches: Tensor  # (batch, KV heads, clusters): squared distances.
 
     @staticmethod
     def shapes(keys: Tensor, heads: int, layouts: tuple[Layout, ...], settings: Settings) -> Shapes:
         batch, kv_heads, _, size = keys.shape
         clusters = batch, kv_heads, most_clusters(layouts)
-        return {"weights": (batch, kv_heads, size), "centres": (*clusters, size), "reaches": clusters}
+        metric = {"weights": (batch, kv_heads, size), "directions": (batch, kv_heads, size, min(DIRECTIONS, size))}
+        return {**metric, "centres": (*clusters, size), "reaches": clusters}
 
     def _scales(self) -> Tensor:
         return self.weights
@@ -46,39 +53,44 @@ class SharedCodebook(Codebook):
         settings: Settings,
         backend: Backend,
     ) -> None:
-        powers = moments.diagonal(dim1=-2, dim2=-1).unflatten(0, (len(keys), -1)).mean(1)
-        weights = (powers / powers.amax(-1, keepdim=True)).sqrt().nan_to_num(1).clamp(min=_LEAST_WEIGHT)[:, None]
+        moments = moments.unflatten(0, (len(keys), -1)).mean(1)
+        moments = (moments / moments.diagonal(dim1=1, dim2=2).amax(-1)[:, None, None]).nan_to_num(0)
+        values, vectors = leading_eigenpairs(moments, DIRECTIONS)
+        self.weights[sequence] = weights = moments.diagonal(dim1=1, dim2=2).clamp(min=_LEAST_WEIGHT**2).sqrt()
+        self.directions[sequence] = directions = vectors * values[:, None] ** 0.25
         if len(rows) > _SAMPLE_ROWS:  # Not by a stride, which a table's period could match.
             sample = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0), device="cpu")
             rows = rows[sample[:_SAMPLE_ROWS].sort().values.to(rows.device)]
         keys = wide(keys[:, rows])
         mean = keys.mean(1, keepdim=True)
-        points = (keys - mean) * weights
+        points = _points(keys - mean, weights, directions)
         # The kernel is for the paper's 16 coordinates. At full rank, plain matrix products are as fast.
         centroids = fit_centroids(points, clusters - 1, settings.lloyd_rounds, "torch")
         labels = nearest(points, centroids)
         distances = (points - centroids.take_along_dim(labels[..., None], 1)).square().sum(-1, keepdim=True)
         sums, counts = sum_by_label(distances, labels, clusters - 1)
-        self.weights[sequence] = weights[:, 0]
-        self.centres[sequence, :, :clusters] = torch.cat([mean, mean + centroids / weights], dim=1)
+        centres = mean + centroids[..., : keys.shape[-1]] / weights[:, None].sqrt()
+        self.centres[sequence, :, :clusters] = torch.cat([mean, centres], dim=1)
         self.reaches[sequence, :, 1:clusters] = _REACH * sums[..., 0] / counts.clamp(min=1)
 
 
-def encode(
-    keys: Tensor, weights: Tensor, centres: Tensor, reaches: Tensor, clusters: Tensor | int
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Labels, codes and steps of `keys` (heads, rows, head size), for heads that use their first `clusters`.
+def _points(keys: Tensor, weights: Tensor, directions: Tensor) -> Tensor:
+    return torch.cat([keys * weights[:, None].sqrt(), keys @ directions], dim=-1)
 
-    `centres` are in the storage's dtype, as the steps will be. Byte j of a code has coordinate j, plus 7.5, in its low
-    half, and coordinate j + d/2, less 0.5 and signed, in its high half.
+
+def encode(keys: Tensor, codebook: SharedCodebook, clusters: Tensor | int) -> tuple[Tensor, Tensor, Tensor]:
+    """Labels, codes and steps of `keys` (heads, rows, head size), from a codebook that has those heads and no batch.
+
+    A head uses its first `clusters`. The centres are in the storage's dtype, as the steps will be. Byte j of a code
+    has coordinate j, plus 7.5, in its low half, and coordinate j + d/2, less 0.5 and signed, in its high half.
     """
-    dtype, centres, weights = centres.dtype, wide(centres), weights[:, None]
+    centres, metric = wide(codebook.centres), (codebook.weights, codebook.directions)
     cluster, mean = torch.arange(centres.shape[1], device=keys.device), centres[:, STRAYS, None]
-    points = (keys - mean) * weights
-    labels = nearest(points, (centres - mean) * weights, (cluster != STRAYS) & (cluster < clusters))
-    gaps = (keys - centres.gather(1, labels[..., None].expand_as(keys))) * weights
-    is_near = gaps.square().sum(-1) <= reaches.gather(1, labels)
-    gaps = gaps.where(is_near[..., None], points)
-    steps = (gaps.abs().amax(-1) / CODE_LIMIT).to(dtype)
+    points, centroids = _points(keys - mean, *metric), _points(centres - mean, *metric)
+    labels = nearest(points, centroids, (cluster != STRAYS) & (cluster < clusters))
+    distances = points.sub_(centroids.take_along_dim(labels[..., None], 1)).square_().sum(-1)
+    labels = labels.where(distances <= codebook.reaches.gather(1, labels), STRAYS)
+    gaps = (keys - centres.take_along_dim(labels[..., None], 1)).mul_(codebook.weights[:, None])
+    steps = (gaps.abs().amax(-1) / CODE_LIMIT).to(codebook.centres.dtype)
     low, high = (gaps / steps[..., None]).nan_to_num_(0).floor_().clamp_(-8, 7).chunk(2, dim=-1)
-    return labels.where(is_near, STRAYS), (16 * high + low + 8).to(torch.int8), steps
+    return labels, (16 * high + low + 8).to(torch.int8), steps

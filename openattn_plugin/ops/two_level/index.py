@@ -13,7 +13,7 @@ from openattn_plugin.ops.layout import Layout
 from openattn_plugin.ops.settings import Settings
 from openattn_plugin.ops.state import lasting, wide
 from openattn_plugin.ops.two_level.attention import attend_torch
-from openattn_plugin.ops.two_level.codebook import encode
+from openattn_plugin.ops.two_level.codebook import DIRECTIONS, SharedCodebook, encode
 from openattn_plugin.ops.two_level.pages import FILL_BITS, PAGE_ROWS, count_strata, place_in_page
 from openattn_plugin.ops.usage import Heads
 from sparseattn_core.backends import Backend
@@ -79,10 +79,10 @@ class PagedIndex(Index):
 
     def _join_torch(self, rows: Rows, joins: Tensor, position: Tensor, k: Tensor, v: Tensor) -> None:
         batch, kv_heads, size = k.shape
-        known = rows.codebook.weights, self.summaries[:, :, 0], rows.codebook.reaches
-        weights, centres, reaches = (x.flatten(0, 1) for x in known)
+        tensors = rows.codebook.tensors() | {"centres": self.summaries[:, :, 0]}
+        by_head = SharedCodebook(**{name: tensor.flatten(0, 1) for name, tensor in tensors.items()})
         clusters = self.layouts[:, 1, None].expand(-1, kv_heads).reshape(-1, 1)
-        encoded = encode(k.view(-1, 1, size), weights, centres, reaches, clusters)
+        encoded = encode(k.view(-1, 1, size), by_head, clusters)
         label, code, step = (x.unflatten(0, (batch, -1)) for x in encoded)
 
         rank, joining = self.counts.gather(-1, label).long(), joins[:, None, None]
@@ -121,12 +121,16 @@ class PagedIndex(Index):
         vector = heads.size * heads.element_bytes
         return (
             exact * (heads.row_bytes + 16 + 4 * heads.group)  # With its place, its position and its proxy's logits.
-            + opened * (heads.size / 2 + heads.element_bytes + 2 + 2)  # A code, its step, and its score, twice.
-            + clusters * ((4 + settings.proxies) * vector + 24 * heads.group + 32)  # The join reads the centres too.
-            + (2 + 8 * opened) / PAGE_ROWS  # The pages' records, and the list of those opened.
-            + (strata + once) * 8 * heads.group * (heads.size + 2)  # Each partial result, twice.
-            + once * (settings.sink_rows + settings.recent_rows) * vector  # Their keys are read once more.
-            + once * (6 * vector + 32 * heads.size)  # The row that joins, its cluster's sums and summary, the weights.
+            + opened * heads.size / 2  # The codes.
+            + opened * (1 + clusters * PAGE_ROWS / 2) * (heads.element_bytes + 4)  # Whole pages of steps and of scores.
+            + clusters * (5 * vector + 28 * heads.group + 12)  # A summary, its centre again to join, and its logits.
+            + (2 + 12 * opened) / PAGE_ROWS  # The pages' records, and the list of those opened.
+            + (strata + clusters / 32 + 2 * once)
+            * 8
+            * heads.group
+            * (heads.size + 2)  # Each part of the softmax, twice.
+            + once * (6 * vector + 24 * heads.size)  # The row that joins, and its cluster's summary and sums.
+            + once * 4 * heads.size * (2 + DIRECTIONS)  # The weights, twice, and the directions.
         )
 
 
@@ -134,11 +138,11 @@ def _encode_members(
     rows: Rows, centres: Tensor, layouts: tuple[Layout, ...], members: list[Tensor]
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Labels, codes and steps in position order."""
-    keys, codebook = rows.storage.keys, rows.codebook
+    keys, tensors = rows.storage.keys, rows.codebook.tensors() | {"centres": centres}
     labels, steps = keys.new_full(keys.shape[:3], -1, dtype=torch.int16), keys.new_zeros(keys.shape[:3])
     codes = keys.new_zeros(*keys.shape[:3], keys.shape[3] // 2, dtype=torch.int8)
     for sequence, (layout, positions) in enumerate(zip(layouts, members, strict=True)):
-        known = codebook.weights[sequence], centres[sequence], codebook.reaches[sequence], layout.clusters
+        known = SharedCodebook(**{name: tensor[sequence] for name, tensor in tensors.items()}), layout.clusters
         for own in positions.split(chunk_rows(keys.shape[1] * keys.shape[3], keys.device)):
             label, codes[sequence, :, own], steps[sequence, :, own] = encode(wide(keys[sequence, :, own]), *known)
             labels[sequence, :, own] = label.short()

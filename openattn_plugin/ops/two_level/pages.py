@@ -1,7 +1,7 @@
 """Where a cluster keeps its rows' codes: in pages from a pool, so that a scan is contiguous and no row ever moves.
 
 A head's opened rows are dealt into strata, each of which takes the same stretch of every page and chooses its own share
-of the exact rows. Strata then need nothing from each other, and a kernel's program can scan, choose and read one alone.
+of the exact rows. Strata then need nothing from each other, and a kernel's program can choose and read one alone.
 """
 
 from torch import Tensor

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from openattn_plugin.ops.gathering import Selection
 from openattn_plugin.ops.settings import Settings
-from openattn_plugin.ops.two_level.codebook import CODE_LIMIT
+from openattn_plugin.ops.two_level.codebook import CODE_LIMIT, STRAYS
 from openattn_plugin.ops.two_level.pages import FILL_BITS, PAGE_ROWS, is_filled
 
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ def open_clusters(
     deviations from that their mean is. They open until they hold 2E rows, and then for as long as they are near enough.
     """
     nearness = ((margins + allowance.clamp(min=1).log()[..., None]) / (spreads + LEAST_SPREAD)).amax(2)
+    nearness[..., STRAYS] = torch.inf
     before = ((nearness[..., None, :] > nearness[..., None]) * counts[..., None, :]).sum(-1)
     is_needed = (nearness > -settings.opening_sigmas) & (before + counts / 2 < settings.most_opened * real_rows)
     return is_needed | (before < 2 * allowance)

@@ -3,9 +3,9 @@ import torch
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, apply_rotary_pos_emb
 
-from openattn_plugin.ops.flat.subspace import iterate_subspace
 from openattn_plugin.ops.queries import QueryMemory
 from openattn_plugin.ops.rotary import rotate, rotate_moment
+from openattn_plugin.ops.subspace import iterate_subspace
 from tests.openattn.synthetic import Decoder
 from tests.support import error
 

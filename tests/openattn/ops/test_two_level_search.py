@@ -60,10 +60,10 @@ def test_a_group_reads_what_any_of_its_queries_needs():
 
 def test_an_odd_row_joins_the_strays_and_is_found_where_no_clusters_variance_points():
     q, k, v = torch.zeros(1, 1, 3012, 16), 0.3 * torch.randn(1, 1, 3012, 16), torch.randn(1, 1, 3012, 16)
-    k[..., 1] += 6 * (torch.arange(3012) % 8)
+    k[..., 1] += 14 * (torch.arange(3012) // 753)
     q[..., :-1, :] = 1
     k[0, 0, [1000, 3001], 0], q[..., -1, 0], q[..., -1, 1] = 4, 20, 1
-    k[0, 0, [1000, 3001], 1] = 6  # In a cluster whose mean logit is 9 nats below the best.
+    k[0, 0, [1000, 3001], 1] = 14  # In a cluster whose mean logit is 7 nats below the best.
     decoder = Decoder(q, k, v, 3000, 0.02, preset="default")
     for _ in range(12):
         out = decoder.step()
@@ -81,10 +81,10 @@ def test_an_odd_row_joins_the_strays_and_is_found_where_no_clusters_variance_poi
     ],
 )
 def test_clusters_open_by_need(margins, spreads, expected):
-    margins, spreads = torch.tensor([margins, spreads], dtype=torch.float32).view(2, 1, 1, 1, 5)
-    counts, allowance, real_rows = torch.full((1, 1, 5), 100), torch.tensor([[[10]]]), torch.tensor([[[500]]])
+    margins, spreads = torch.tensor([[-99, *margins], [0, *spreads]], dtype=torch.float32).view(2, 1, 1, 1, 6)
+    counts, allowance, real_rows = torch.tensor([[[5] + [100] * 5]]), torch.tensor([[[10]]]), torch.tensor([[[505]]])
     found = open_clusters(margins, spreads, counts, allowance, real_rows, Settings.from_preset())
-    assert found.flatten().tolist() == expected
+    assert found.flatten().tolist() == [1, *expected]  # The strays come first.
 
 
 @pytest.mark.parametrize("strata", [1, 2, 8, 32])
