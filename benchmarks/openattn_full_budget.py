@@ -31,9 +31,8 @@ def main(text: Path, config: str = "smollm2-135m", context: int = 7000, tokens: 
 
     stock = decode(DynamicCache())
     with openattn.apply(chat.model, budget=1.0):
-        say(
-            f"The logits differ from stock's by at most {(decode(openattn.OpenAttentionCache()) - stock).abs().max():.1e}"
-        )
+        gap = (decode(openattn.OpenAttentionCache()) - stock).abs().max()
+    say(f"The logits differ from stock's by at most {gap:.1e}")
 
 
 if __name__ == "__main__":

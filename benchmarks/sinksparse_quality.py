@@ -17,8 +17,9 @@ from sinksparse_plugin.commands.evaluate import NOISE_FLOOR_BACKENDS
 from sinksparse_plugin.commands.pipeline import Generator
 from sinksparse_plugin.commands.recipe import Recipe
 from sinksparse_plugin.evaluation.metrics import psnr
+from sinksparse_plugin.handlers import Handler
 from sinksparse_plugin.ops.bits import pack_bits, unpack_bits
-from sinksparse_plugin.processors import Handler, Swap, make_processors
+from sinksparse_plugin.processors import Swap, make_processors
 from sparseattn_core.devices import choose_device
 from sparseattn_core.prompts import load_prompts
 
@@ -55,8 +56,8 @@ class Study:
         row = {"model": self.model, "block_size": self.block_size, "method": method, "density": density}
         print(json.dumps(row | {"psnr": round(float(np.mean(scores)), 2)}), flush=True)
 
-    def with_masks(self, masks: sinksparse.Masks, backend: Any = "triton") -> np.ndarray:
-        with sinksparse.apply(self.pipe, masks, backend=backend):
+    def with_masks(self, masks: sinksparse.Masks, backend: Any = "triton", int8_qk: bool = False) -> np.ndarray:
+        with sinksparse.apply(self.pipe, masks, backend=backend, int8_qk=int8_qk):
             return self.generate(*self.test_set)
 
     def with_rival(self, handler: Handler) -> np.ndarray:
@@ -94,6 +95,9 @@ def main(model: str, block_size: int) -> None:
     for density in CURVE:
         study.record("run-time top-k", density, study.with_rival(RunTimeTopK(default.settings, density)))
     study.sweep("no compensation", study.calibrate("paper", compensation="none"), CURVE)
+
+    for density in (*TABLE, 0.5):
+        study.record("default, 8-bit QK", density, study.with_masks(default.masks(density), int8_qk=True))
 
     with sdpa_kernel(NOISE_FLOOR_BACKENDS):
         study.record("dense on another back end", 1.0, study.generate(*study.test_set))

@@ -37,6 +37,8 @@ def main(
                 pipe(text, **options, output_type="latent")
         calibration.masks(density=0.3).save(masks)
 
+    if device == "cuda":
+        pipe.transformer.compile_repeated_blocks()
     with sinksparse.apply(pipe, masks) as run:
         video = pipe(prompt, **options).frames[0]
     export_to_video(video, str(out), fps=16)

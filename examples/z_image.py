@@ -22,6 +22,8 @@ def main(
 ) -> None:
     device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
     pipe = ZImagePipeline.from_pretrained(model, dtype=dtype).to(device)
+    if device == "cuda":
+        pipe.transformer.compile_repeated_blocks()
 
     processors = sinksparse.load_processors(pipe, masks)
     pipe.set_attn_processor(processors)

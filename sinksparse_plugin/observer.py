@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sinksparse_plugin.adapters.base import Adapter, Grid
+from sinksparse_plugin.adapters.base import Adapter, Call, Grid
+from sinksparse_plugin.handlers import Watcher, exact_tokens, project_out
 from sinksparse_plugin.ops.error import block_error, sample_queries
 from sinksparse_plugin.ops.mass import block_mass
-from sinksparse_plugin.processors import Handler, LayerInput
+from sinksparse_plugin.ops.projections import Projections
 from sinksparse_plugin.settings import Settings
 from sinksparse_plugin.statistics import Statistics
 from sparseattn_core.backends import Backend
@@ -20,7 +21,7 @@ from sparseattn_core.errors import InputError
 _PROBE = 64.0  # Large enough that a bias costs the output projection's weights no precision.
 
 
-class Observer(Handler):
+class Observer(Watcher):
     def __init__(self, name: str, model: Any, adapter: Adapter, settings: Settings, backend: Backend) -> None:
         self.name = name
         self.by_grid: dict[Grid, Statistics] = {}
@@ -51,36 +52,30 @@ class Observer(Handler):
     def note_dense(self, reason: str) -> None:
         self.skipped[reason] += 1
 
-    def attend(self, layer: int, inputs: LayerInput) -> Tensor:
-        output, (grid, noise_level) = inputs.run_stock(), inputs.call
-        statistics = self.statistics_at(grid)
-        with torch.no_grad():
-            if self._settings.score == "mass":
-                q, k, _ = inputs.project(self._settings)
-                options: dict[str, Any] = {"exact_tokens": inputs.exact_tokens, "key_mask": inputs.key_mask}
-                scores = block_mass(q, k, self._settings.block_size, **options, backend=self._backend).sum(0)
-            else:
-                turn = sum(band.calls[layer] for band in statistics.bands)
-                scores = self._errors(layer, inputs, output, turn).sum(0)
+    def watch(self, layer: int, call: Call, projections: Projections, key_mask: Tensor | None, output: Tensor) -> None:
+        settings, statistics, exact = self._settings, self.statistics_at(call.grid), exact_tokens(call, projections)
+        q, k, v = projections.prepared(order := settings.token_order(call.grid, output))
+        if settings.score == "mass":
+            scores = block_mass(q, k, settings.block_size, exact_tokens=exact, key_mask=key_mask, backend=self._backend)
+        else:
+            turn = sum(band.calls[layer] for band in statistics.bands)
+            samples, shares = sample_queries(q.shape[2] - exact, settings.block_size, turn, q.device)
+            outlet, weights = self._outlet(layer, v, output, samples if order is None else order[samples])
+            options = settings, exact, key_mask, self._backend
+            scores = block_error(q[:, :, samples], k, v, weights * shares, outlet, *options)
+        scores = scores.sum(0)
         if not scores.isfinite().all():
             raise InputError(
                 f"Self-attention layer {layer} of {self.name} has NaN or infinite activations. "
                 "Calibrate in bfloat16 or float32, on a model whose dense output is sound."
             )
-        statistics.add(noise_level, layer, scores)
-        return output
+        statistics.add(call.noise_level, layer, scores)
 
-    def _errors(self, layer: int, inputs: LayerInput, output: Tensor, turn: int) -> Tensor:
-        """Where the layer's output enters the residual stream, relative to that stream, so that layers compare."""
+    def _outlet(self, layer: int, v: Tensor, output: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """What carries each head's output into the residual stream, and weights that make it relative to that."""
         assert self._block_arguments is not None
-        q, k, v = inputs.project(self._settings)
-        samples, shares = sample_queries(q.shape[2] - inputs.exact_tokens, self._settings.block_size, turn, q.device)
-        tokens = samples if (order := inputs.order(self._settings)) is None else order[samples]
-        gate, weights = self._adapter.gain(self._blocks[layer], self._block_arguments, output, tokens)
-        width = q.shape[1] * q.shape[3]
-        probes = inputs.project_out(_PROBE * torch.eye(width + 1, width, device=v.device, dtype=v.dtype)[None])[
-            0
-        ].float()
-        outlet = ((probes[:-1] - probes[-1]) / _PROBE * gate[:, None]).unflatten(1, (q.shape[1], -1))
-        options = self._settings, inputs.exact_tokens, inputs.key_mask, self._backend
-        return block_error(q[:, :, samples], k, v, weights * shares, outlet, *options)
+        block, width = self._blocks[layer], v.shape[1] * v.shape[3]
+        gate, weights = self._adapter.gain(block, self._block_arguments, output, tokens)
+        probes = _PROBE * torch.eye(width + 1, width, device=v.device, dtype=v.dtype)
+        answers = project_out(getattr(block, self._adapter.attention_name), probes[None])[0].float()
+        return ((answers[:-1] - answers[-1]) / _PROBE * gate[:, None]).unflatten(1, (v.shape[1], -1)), weights

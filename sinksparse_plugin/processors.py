@@ -1,82 +1,27 @@
 """The attention processor that stands in for a stock one, and the swapping of the two."""
 
-import math
 import weakref
-from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sinksparse_plugin import compiling
 from sinksparse_plugin.adapters import adapted_transformers
 from sinksparse_plugin.adapters.base import Adapter, Call
-from sinksparse_plugin.ops.tiling import tiling
+from sinksparse_plugin.handlers import Attender, Handler, Watcher, project_out
+from sinksparse_plugin.ops.blocks import needs_gradients
+from sinksparse_plugin.ops.projections import Projections
 from sinksparse_plugin.processor_access import attention_modules, get_processors, set_attn_processor
-from sinksparse_plugin.settings import Settings
 from sinksparse_plugin.tracking import CallTracker
-
-
-class LayerInput:
-    """One call of one layer, in the operators' terms. Nothing runs until it is asked for."""
-
-    def __init__(
-        self,
-        adapter: Adapter,
-        call: Call,
-        attn: Any,
-        hidden_states: Tensor,
-        padding: Tensor | None,
-        rotary: Any,
-        run_stock: Callable[[], Tensor],
-    ) -> None:
-        self.call, self.key_mask, self.run_stock = call, padding, run_stock
-        self.exact_tokens = hidden_states.shape[1] - math.prod(call.grid)
-        self._adapter, self._attn, self._hidden_states, self._rotary = adapter, attn, hidden_states, rotary
-
-    def order(self, settings: Settings) -> Tensor | None:
-        """The model's position of each token in the settings' order, if the two differ."""
-        if settings.order == "rows":
-            return None
-        return tiling(self.call.grid, settings.block_size, self._hidden_states.shape[1], self._hidden_states.device)
-
-    def project(self, settings: Settings) -> tuple[Tensor, Tensor, Tensor]:
-        """Queries, keys and values in the settings' order: (batch, heads, tokens, head size)."""
-        hidden_states, rotary = self._hidden_states, self._rotary
-        if (order := self.order(settings)) is not None:  # Before the projections, it is one tensor and not three.
-            hidden_states = hidden_states.index_select(1, order)
-            rotary = rotary[:, order] if isinstance(rotary, Tensor) else tuple(part[:, order] for part in rotary)
-        q, k, v = (x.transpose(1, 2) for x in self._adapter.project(self._attn, hidden_states, rotary))
-        return q.to(v.dtype), k.to(v.dtype), v  # Under autocast the norms give float32.
-
-    def project_out(self, x: Tensor) -> Tensor:
-        for module in self._attn.to_out:
-            x = module(x)
-        return x
-
-    def finish(self, out: Tensor) -> Tensor:
-        """The layer's output, from attention's (batch, heads, tokens, head size) in the model's order."""
-        return self.project_out(out.transpose(1, 2).flatten(2))
-
-
-class Handler(ABC):
-    """What the processors of one transformer do with their calls."""
-
-    @abstractmethod
-    def attend(self, layer: int, inputs: LayerInput) -> Tensor | None:
-        """The layer's output, or None to run the stock processor."""
-
-    @abstractmethod
-    def note_dense(self, reason: str) -> None:
-        """A call that no mask could describe is about to run through the stock processor."""
 
 
 class _Shared:
     """What the processors of one transformer share. Only they refer to it, so the hooks go when they do."""
 
     def __init__(self, adapter: Adapter, handler: Handler) -> None:
-        self.tracker = CallTracker(adapter)
+        self.tracker = CallTracker(adapter, handler.reason_for_dense)
         self.handler = handler
         self.is_retired = False
         weakref.finalize(self, self.tracker.detach)
@@ -90,6 +35,11 @@ class SinkSparseProcessor:
         self.layer = layer
         self.replaced = replaced
         self.stock: Any = replaced.stock if isinstance(replaced, SinkSparseProcessor) else replaced
+        self.ticket = compiling.issue_ticket(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy needs a ticket of its own."""
+        vars(self).update(state, ticket=compiling.issue_ticket(self))
 
     # diffusers sets these two on whichever processor is installed. Dense calls, now and after a restore, need them.
     @property
@@ -122,18 +72,43 @@ class SinkSparseProcessor:
         attention_mask: Tensor | None = None,
         freqs_cis: Any = None,  # Z-Image passes the rotary position by this name, and Wan in this place.
     ) -> Tensor:
-        run_stock = partial(self.stock, attn, hidden_states, encoder_hidden_states, attention_mask, freqs_cis)
-        out = self._attend(attn, hidden_states, attention_mask, freqs_cis, run_stock)
-        return run_stock() if out is None else out
+        inputs = attn, hidden_states, encoder_hidden_states, attention_mask, freqs_cis
+        if self.shared.tracker.is_dense or self._parallel_config is not None:
+            if torch.compiler.is_compiling():
+                return self.stock(*inputs) * compiling.note_dense(self.ticket, hidden_states.new_empty(0))
+            self.note_dense()
+            return self.stock(*inputs)
+        if isinstance(self.shared.handler, Watcher):
+            return self._watch(*inputs)
+        projections = self.shared.tracker.adapter.project(attn, hidden_states, freqs_cis)
+        if torch.compiler.is_compiling() and not needs_gradients(*projections[:-1]):
+            out = compiling.attend_layer(self.ticket, attention_mask, *projections)
+        else:
+            out = self.attend(projections, attention_mask)
+        return project_out(attn, out.flatten(2))
+
+    def note_dense(self) -> None:
+        call = self.shared.tracker.call
+        self.shared.handler.note_dense(call if isinstance(call, str) else "context parallelism is not supported")
 
     @torch.compiler.disable
-    def _attend(self, *inputs: Any) -> Tensor | None:
-        tracker, handler = self.shared.tracker, self.shared.handler
-        call = tracker.call if self._parallel_config is None else "context parallelism is not supported"
-        if isinstance(call, str):
-            handler.note_dense(call)
-            return None
-        return handler.attend(self.layer, LayerInput(tracker.adapter, call, *inputs))
+    def attend(self, projections: Projections, key_mask: Tensor | None) -> Tensor:
+        handler, call = self.shared.handler, self.shared.tracker.call
+        assert isinstance(handler, Attender)
+        assert isinstance(call, Call)
+        return handler.attend(self.layer, call, projections, key_mask)
+
+    @torch.compiler.disable
+    def _watch(self, attn: Any, hidden_states: Tensor, context: None, key_mask: Tensor | None, rotary: Any) -> Tensor:
+        handler, tracker = self.shared.handler, self.shared.tracker
+        assert isinstance(handler, Watcher)
+        assert isinstance(tracker.call, Call)
+        output = self.stock(attn, hidden_states, context, key_mask, rotary)
+        with torch.no_grad():
+            handler.watch(
+                self.layer, tracker.call, tracker.adapter.project(attn, hidden_states, rotary), key_mask, output
+            )
+        return output
 
 
 def make_processors(target: Any, handler_of: Callable[[str], Handler]) -> dict[str, Any]:

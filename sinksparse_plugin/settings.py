@@ -3,8 +3,10 @@
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, model_validator
+from torch import Tensor
 
 from sinksparse_plugin.ops.pattern import Pattern
+from sinksparse_plugin.ops.tiling import tiling
 from sparseattn_core.errors import InputError
 
 Preset = Literal["default", "paper"]
@@ -35,6 +37,10 @@ class Settings(Pattern):
         if self.score == "error" and self.block_size % self.group_size:
             raise ValueError(f"group_size {self.group_size} must divide block_size {self.block_size}")
         return self
+
+    def token_order(self, grid: tuple[int, int, int], like: Tensor) -> Tensor | None:
+        """The model's position of each token of `like` (batch, tokens, ...) in the masks' order, if the two differ."""
+        return None if self.order == "rows" else tiling(grid, self.block_size, like.shape[1], like.device)
 
     @classmethod
     def from_preset(cls, preset: str = "default", **overrides: Any) -> Self:

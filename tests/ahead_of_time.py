@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 # Shared memory for one program, from the CUDA programming guide's table of compute capabilities.
-SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
+SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 120: 99 * 1024}
 
 
 @contextmanager

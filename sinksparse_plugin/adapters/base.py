@@ -4,9 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import torch
+from diffusers.models.normalization import RMSNorm
 from torch import Tensor, nn
 
+from sinksparse_plugin.ops.projections import Projections
 from sparseattn_core.fingerprint import Fingerprint
 
 Grid = tuple[int, int, int]  # Frames, rows and columns of tokens.
@@ -41,8 +42,8 @@ class Adapter(ABC):
         """The call with these arguments to `forward`, or the reason why it must run dense."""
 
     @abstractmethod
-    def project(self, attn: Any, hidden_states: Tensor, rotary: Any) -> tuple[Tensor, Tensor, Tensor]:
-        """Queries, keys and values as they enter the softmax: (batch, tokens, heads, head size)."""
+    def project(self, attn: Any, hidden_states: Tensor, rotary: Any) -> Projections:
+        """The layer's queries, keys and values, with their norms and rotary position still to be applied."""
 
     @abstractmethod
     def gain(self, block: Any, arguments: dict[str, Any], output: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
@@ -71,7 +72,17 @@ def inverse_power(x: Tensor) -> Tensor:
     return 1 / x.square().sum(-1).clamp(min=1e-12)
 
 
-def rotate(x: Tensor, turns: Tensor) -> Tensor:
-    """Rotary position: multiply each pair of neighbouring coordinates, as a complex number, by its turn."""
-    pairs = x.to(torch.promote_types(x.dtype, torch.float32)).unflatten(-1, (-1, 2))
-    return torch.view_as_real(torch.view_as_complex(pairs) * turns).flatten(-2).to(x.dtype)
+def _is_plain_norm(norm: Any) -> bool:
+    """Offloading and casting replace a module's `forward`, and its weight is of no use outside that."""
+    is_hooked = "forward" in vars(norm) or norm._forward_hooks or norm._forward_pre_hooks
+    has_weight_alone = getattr(norm, "weight", None) is not None and getattr(norm, "bias", None) is None
+    return type(norm) in (nn.RMSNorm, RMSNorm) and has_weight_alone and norm.eps is not None and not is_hooked
+
+
+def defer_norms(attn: Any, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor, tuple[Tensor | None, Tensor | None, float]]:
+    """The norms' weights and epsilon, for the operator to apply. Norms that it can't stand in for are applied here."""
+    if attn.norm_q is None:
+        return q, k, (None, None, 0.0)
+    if _is_plain_norm(attn.norm_q) and _is_plain_norm(attn.norm_k) and attn.norm_q.eps == attn.norm_k.eps:
+        return q, k, (attn.norm_q.weight, attn.norm_k.weight, attn.norm_q.eps)
+    return attn.norm_q(q), attn.norm_k(k), (None, None, 0.0)

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from diffusers import WanTransformer3DModel
 from torch import Tensor, nn
 
-from sinksparse_plugin.adapters.base import Adapter, Call, inverse_power, rotate
+from sinksparse_plugin.adapters.base import Adapter, Call, defer_norms, inverse_power
+from sinksparse_plugin.ops.projections import Projections
 
 
 class WanAdapter(Adapter):
@@ -23,15 +23,14 @@ class WanAdapter(Adapter):
         # With a timestep for each token, the conditioning tokens have none of the noise.
         return Call((frames, rows, columns), arguments["timestep"].max().item() / 1000)
 
-    def project(self, attn: Any, hidden_states: Tensor, rotary: Any) -> tuple[Tensor, Tensor, Tensor]:
+    def project(self, attn: Any, hidden_states: Tensor, rotary: Any) -> Projections:
         if attn.fused_projections:
             q, k, v = attn.to_qkv(hidden_states).chunk(3, dim=-1)
         else:
             q, k, v = attn.to_q(hidden_states), attn.to_k(hidden_states), attn.to_v(hidden_states)
-        q, k, v = (x.unflatten(2, (attn.heads, -1)) for x in (attn.norm_q(q), attn.norm_k(k), v))
-        cos, sin = (x[..., ::2].to(torch.promote_types(q.dtype, torch.float32)) for x in rotary)
-        turns = torch.complex(cos, sin)
-        return rotate(q, turns), rotate(k, turns), v
+        q, k, norms = defer_norms(attn, q, k)
+        q, k, v = (x.unflatten(2, (attn.heads, -1)) for x in (q, k, v))
+        return Projections(q, k, v, rotary[0][:, :, 0, ::2], rotary[1][:, :, 0, ::2], *norms)
 
     def gain(self, block: Any, arguments: dict[str, Any], output: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
         temb = arguments["temb"]

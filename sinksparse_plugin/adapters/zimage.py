@@ -11,7 +11,8 @@ import torch
 from diffusers import ZImageTransformer2DModel
 from torch import Tensor, nn
 
-from sinksparse_plugin.adapters.base import Adapter, Call, inverse_power, rotate
+from sinksparse_plugin.adapters.base import Adapter, Call, defer_norms, inverse_power
+from sinksparse_plugin.ops.projections import Projections
 
 
 class ZImageAdapter(Adapter):
@@ -32,11 +33,11 @@ class ZImageAdapter(Adapter):
         grid = frames // arguments["f_patch_size"], height // patch, width // patch
         return Call(grid, 1 - arguments["t"].min().item())
 
-    def project(self, attn: Any, hidden_states: Tensor, rotary: Any) -> tuple[Tensor, Tensor, Tensor]:
+    def project(self, attn: Any, hidden_states: Tensor, rotary: Any) -> Projections:
         q, k, v = (to(hidden_states).unflatten(2, (attn.heads, -1)) for to in (attn.to_q, attn.to_k, attn.to_v))
-        if attn.norm_q is not None:
-            q, k = attn.norm_q(q), attn.norm_k(k)
-        return rotate(q, rotary[:, :, None]), rotate(k, rotary[:, :, None]), v
+        q, k, norms = defer_norms(attn, q, k)
+        cos, sin = torch.view_as_real(rotary).unbind(-1)
+        return Projections(q, k, v, cos, sin, *norms)
 
     def gain(self, block: Any, arguments: dict[str, Any], output: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
         # The output is normalised before it is gated. The norm's answer to ones is its weight, wherever that is held.

@@ -17,6 +17,8 @@ Guidance = Annotated[float | None, Option(help="The guidance scale. Default: the
 Preset = Annotated[Literal["default", "paper"] | None, Option(help="The method's settings as a whole.")]
 BlockSize = Annotated[int | None, Option(help="Tokens in a block. The kernels take 64 and 128.")]
 GroupSize = Annotated[int | None, Option(help="Tokens in a pooled group. Default: a quarter of a block.")]
+Int8 = Annotated[bool | None, Option("--int8-qk/--no-int8-qk", help="Multiply queries and keys in 8 bits.")]
+Compile = Annotated[bool | None, Option("--compile/--no-compile", help="Compile the blocks on CUDA. Default: yes.")]
 Seed = Annotated[int, Option(min=0, max=2**62)]
 MasksFile = Annotated[str | None, Option(help="A file or hf://owner/repo/file. Embedded models have their own.")]
 AllowOtherWeights = Annotated[
@@ -47,6 +49,8 @@ def calibrate(
     frames: Frames = None,
     steps: Steps = None,
     guidance: Guidance = None,
+    int8_qk: Int8 = None,
+    compiles: Compile = None,
     device: cli.DeviceOption = None,
     backend: cli.BackendOption = "auto",
     force: cli.ForceOption = False,
@@ -56,9 +60,11 @@ def calibrate(
     from sinksparse_plugin.commands.recipe import Recipe
 
     recipe = Recipe.choose(model, config, "sinksparse").with_generation(height, width, frames, steps, guidance)
-    recipe = recipe.with_method(preset=preset, block_size=block_size, group_size=group_size)
+    recipe = recipe.with_method(preset=preset, block_size=block_size, group_size=group_size, int8_qk=int8_qk)
     recipe = recipe.with_sparsity(density, tau, target_psnr)
-    recipe = recipe.with_options(prompts=prompts, seeds=seeds, test_prompts=test_prompts, checks=checks)
+    recipe = recipe.with_options(
+        prompts=prompts, seeds=seeds, test_prompts=test_prompts, checks=checks, compile=compiles
+    )
     run_calibration(recipe, out, statistics, device, backend, force)
 
 
@@ -76,6 +82,8 @@ def generate(
     frames: Frames = None,
     steps: Steps = None,
     guidance: Guidance = None,
+    int8_qk: Int8 = None,
+    compiles: Compile = None,
     allow_other_weights: AllowOtherWeights = False,
     device: cli.DeviceOption = None,
     backend: cli.BackendOption = "auto",
@@ -85,12 +93,13 @@ def generate(
     from sinksparse_plugin.commands.generate import find_masks, run_generation
     from sinksparse_plugin.commands.recipe import Recipe
 
-    recipe = Recipe.choose(model, config, "sinksparse")
+    recipe = Recipe.choose(model, config, "sinksparse").with_options(compile=compiles)
     found = None if dense else find_masks(masks, recipe)
     if found is not None and config is None:
         recipe = recipe.with_size_of(found.header.provenance.generation)
     recipe = recipe.with_generation(height, width, frames, steps, guidance)
-    run_generation(recipe, found, prompt, seed, out, allow_other_weights, device, backend, force)
+    options = {"backend": backend, "int8_qk": int8_qk, "allow_other_weights": allow_other_weights}
+    run_generation(recipe, found, prompt, seed, out, options, device, force)
 
 
 @app.command()
@@ -112,6 +121,8 @@ def evaluate(
     frames: Frames = None,
     steps: Steps = None,
     guidance: Guidance = None,
+    int8_qk: Int8 = None,
+    compiles: Compile = None,
     allow_other_weights: AllowOtherWeights = False,
     device: cli.DeviceOption = None,
     backend: cli.BackendOption = "auto",
@@ -124,16 +135,14 @@ def evaluate(
     from sinksparse_plugin.commands.recipe import Recipe
     from sinksparse_plugin.evaluation.vbench import DIMENSIONS
 
-    recipe = Recipe.choose(model, config, "sinksparse").with_options(test_prompts=prompts)
+    recipe = Recipe.choose(model, config, "sinksparse").with_options(test_prompts=prompts, compile=compiles)
     found = find_masks(masks, recipe)
     if config is None:
         recipe = recipe.with_size_of(found.header.provenance.generation)
     recipe = recipe.with_generation(height, width, frames, steps, guidance)
     dimensions = dimension or list(DIMENSIONS if vbench else ())
-    evaluation = Evaluation(
-        recipe, found, out.expanduser(), seed, lpips, vbench_env, dimensions, allow_other_weights, backend
-    )
-    evaluation.run(device, force, json)
+    options = {"backend": backend, "int8_qk": int8_qk, "allow_other_weights": allow_other_weights}
+    Evaluation(recipe, found, out.expanduser(), seed, lpips, vbench_env, dimensions, options).run(device, force, json)
 
 
 @app.command()
@@ -174,13 +183,15 @@ def demo(
 @app.command()
 def bench(
     shape: Annotated[
-        list[str] | None, Option(help="wan-1.3b, z-image, wan-14b or small-wan; repeatable. Default: suits the device.")
+        list[str] | None, Option(help="wan-1.3b, z-image, z-image-1024, wan-14b or small-wan; repeatable.")
     ] = None,
     part: Annotated[Literal["all", "operator", "transformer"], Option(help="What to time.")] = "all",
-    density: float = 0.3,
+    density: Annotated[list[float] | None, Option(help="Repeatable. Default: 0.3.")] = None,
     preset: Preset = None,
     block_size: BlockSize = None,
     group_size: GroupSize = None,
+    int8_qk: Int8 = None,
+    compiles: Compile = None,
     device: cli.DeviceOption = None,
     json: cli.JsonOption = False,
 ) -> None:
@@ -188,7 +199,8 @@ def bench(
     from sinksparse_plugin.commands.bench import run_bench
     from sparseattn_core.recipes import given
 
-    run_bench(shape, part, density, given(preset=preset, block_size=block_size, group_size=group_size), device, json)
+    method = given(preset=preset, block_size=block_size, group_size=group_size, int8_qk=int8_qk)
+    run_bench(shape or [], density or [], part, method, compiles is not False, device, json)
 
 
 def main() -> None:

@@ -1,5 +1,7 @@
 """`sinksparse bench`."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,46 +15,69 @@ from sparseattn_core.devices import choose_device, choose_dtype, describe
 from sparseattn_core.errors import InputError
 from sparseattn_core.schema import require_share
 
+_GPU_CASES = [("wan-1.3b", 0.3), ("wan-1.3b", 0.15), ("z-image", 0.3), ("z-image-1024", 0.3), ("wan-14b", 0.3)]
 
-def run_bench(
-    names: list[str] | None, part: str, density: float, method: dict[str, Any], device_name: str | None, as_json: bool
-) -> None:
-    require_share("density", density)
-    settings, device = Settings.from_preset(**method), choose_device(device_name)
-    names = names or (["wan-1.3b", "z-image", "wan-14b"] if device.type == "cuda" else ["small-wan"])
+
+def _cases(names: list[str], densities: list[float], device: torch.device) -> list[tuple[str, float]]:
+    for density in densities:
+        require_share("density", density)
     if unknown := [name for name in names if name not in SHAPES]:
         raise InputError(f"There is no shape {unknown[0]!r}. Choose from: {', '.join(SHAPES)}.")
-    torch.manual_seed(0)
-    arguments = settings, density, device, choose_dtype("bfloat16", device)
-    shapes = [SHAPES[name] for name in names]
+    usual = _GPU_CASES if device.type == "cuda" else [("small-wan", 0.3)]
+    if not names and not densities:
+        return usual
+    return [(name, density) for name in names or dict(usual) for density in densities or [0.3]]
+
+
+def run_bench(
+    names: list[str],
+    densities: list[float],
+    part: str,
+    method: dict[str, Any],
+    compiles: bool,
+    device_name: str | None,
+    as_json: bool,
+) -> None:
+    settings, device = Settings.from_preset(**method), choose_device(device_name)
+    cases = _cases(names, densities, device)
+
+    def measure(time: Callable[..., Any], case: tuple[str, float], **options: bool) -> Any:
+        torch.manual_seed(0)
+        return time(SHAPES[case[0]], settings, case[1], device, choose_dtype("bfloat16", device), **options)
+
+    whole_call = partial(measure, time_transformer, compiles=compiles and device.type == "cuda")
     parts = {
-        "operator": Part("The operator", shapes, lambda shape: time_operator(shape, *arguments), _operator_row),
-        "transformer": Part(
-            "One transformer call, with random weights",
-            shapes,
-            lambda shape: time_transformer(shape, *arguments),
-            _transformer_row,
-        ),
+        "operator": Part("The operator", cases, partial(measure, time_operator), _operator_row),
+        "transformer": Part("One transformer call, with random weights", cases, whole_call, _transformer_row),
     }
     context = {"device": describe(device), "settings": settings.model_dump()}
     run_parts(parts, part, f"{describe(device)}; {settings}", context, as_json)
 
 
 def _common_cells(timing: OperatorTiming | TransformerTiming) -> dict[str, str]:
-    return {
-        "shape": timing.shape,
-        "back end": timing.backend,
-        "density": f"{timing.density:.3f}",
-        "error": f"{timing.relative_error:.0e}",
-        **{f"{name} ms": f"{time:.2f}" for name, time in timing.milliseconds.items()},
-        "speed-up": f"{timing.speed_up:.2f}×",
-    }
+    numbers = {"density": f"{timing.density:.3f}", "error": f"{timing.relative_error:.0e}"}
+    return {"shape": timing.shape, "back end": timing.backend, **numbers}
 
 
 def _operator_row(timing: OperatorTiming) -> dict[str, str]:
-    return {**_common_cells(timing), "TFLOP/s": f"{timing.teraflops:.3g}"}
+    times = {f"{name} ms": f"{time:.2f}" for name, time in timing.milliseconds.items()}
+    return {
+        **_common_cells(timing),
+        **times,
+        "speed-up": f"{timing.speed_up:.2f}×",
+        "TFLOP/s": f"{timing.teraflops:.3g}",
+    }
 
 
 def _transformer_row(timing: TransformerTiming) -> dict[str, str]:
-    peaks = {f"{name} GB": f"{size:.2f}" for name, size in timing.peak_gigabytes.items()}
-    return {**_common_cells(timing), "calibration": f"{timing.calibration_cost:.2f}×", **peaks}
+    def lines(values: dict[str, float], form: str) -> str:
+        return "\n".join(f"{name}: {form.format(value)}" for name, value in values.items())
+
+    cells = {
+        "ms": lines(timing.milliseconds, "{:.1f}"),
+        "peak GB": lines(timing.peak_gigabytes, "{:.2f}"),
+        "speed-up": lines(timing.speed_ups, "{:.2f}×"),
+        "calibration's cost": f"{timing.calibration_cost:.2f}×",
+        "seconds to compile": lines(timing.compile_seconds, "{:.0f}"),
+    }
+    return _common_cells(timing) | {name: cell for name, cell in cells.items() if cell}

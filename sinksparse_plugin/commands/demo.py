@@ -20,6 +20,7 @@ def run_demo(out: Path, prompt: str, seed: int, device_name: str | None, force: 
     prepare_output(out, force)
     recipe, device = Recipe.load("small-wan", "sinksparse"), choose_device(device_name)
     generator, masks = Generator(recipe, device), find_masks(None, recipe)
+    generator.compile()
     say(f"small-wan on {describe(device)}: {prompt}")
     with progress_bars() as bars:
         generator.warm_up(bars)

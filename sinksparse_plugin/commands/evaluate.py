@@ -7,6 +7,7 @@ from statistics import mean
 from typing import Any
 
 import numpy as np
+import torch
 from rich.progress import Progress
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -18,12 +19,12 @@ from sinksparse_plugin.evaluation.metrics import Metric, choose_metrics
 from sinksparse_plugin.evaluation.page import render_page
 from sinksparse_plugin.inference import apply, load_processors
 from sinksparse_plugin.masks import Masks
-from sparseattn_core.backends import Backend
 from sparseattn_core.cli import print_records, progress_bars, say
 from sparseattn_core.devices import choose_device, describe
 from sparseattn_core.errors import InputError
 from sparseattn_core.outputs import prepare_output, whole_file
 from sparseattn_core.prompts import load_prompts
+from sparseattn_core.recipes import given
 
 _SIDES = ("dense", "sparse")
 # The default is cuDNN or flash attention. A CPU has only the last of these.
@@ -39,8 +40,7 @@ class Evaluation:
     with_lpips: bool
     vbench_environment: Path
     vbench_dimensions: list[str]
-    allow_other_weights: bool
-    backend: Backend
+    options: dict[str, Any]  # For `apply`.
 
     def run(self, device_name: str | None, force: bool, as_json: bool) -> None:
         prompts, device = load_prompts(self.recipe.test_prompts), choose_device(device_name)
@@ -74,11 +74,11 @@ class Evaluation:
         files = [{side: f"{side}/{n:04}{suffix}" for side in (*_SIDES, "pair")} for n in range(len(prompts))]
         for name in (name for own in files for name in own.values()):
             prepare_output(self.folder / name, force)
-        options: dict[str, Any] = {"backend": self.backend, "allow_other_weights": self.allow_other_weights}
-        with apply(pipe, self.masks, **options):  # A run of its own, so that the report leaves it out.
+        generator.compile()
+        with apply(pipe, self.masks, **self.options):  # A run of its own, so that the report leaves it out.
             generator.warm_up(bars)
         generator.warm_up(bars)
-        sparse = load_processors(pipe, self.masks, **options)
+        sparse = load_processors(pipe, self.masks, **self.options)
         processors, noise_floor = {"dense": pipe.attn_processors, "sparse": sparse}, {}
         samples: list[dict[str, Any]] = []
         for n, prompt in enumerate(bars.track(prompts, description="Prompts")):
@@ -88,7 +88,8 @@ class Evaluation:
                 frames[side], seconds[side] = generator.timed_frames(prompt, seed, bars, side.capitalize())
             pipe.set_attn_processor(processors["dense"])
             if n == 0:
-                with sdpa_kernel(NOISE_FLOOR_BACKENDS):
+                # A compiled block would keep the back end that it was compiled with.
+                with sdpa_kernel(NOISE_FLOOR_BACKENDS), torch.compiler.set_stance("force_eager"):
                     other, _ = generator.timed_frames(prompt, seed, bars, "Noise floor")
                 noise_floor = {name: metric(other, frames["dense"]) for name, metric in metrics.items()}
             scores = {name: metric(frames["sparse"], frames["dense"]) for name, metric in metrics.items()}
@@ -104,7 +105,7 @@ class Evaluation:
         return {
             "model": self.recipe.model,
             "device": describe(generator.device),
-            "settings": self.masks.settings.model_dump(),
+            "settings": self.masks.settings.model_dump() | given(int8_qk=self.options["int8_qk"]),
             "generation": self.recipe.generation.keywords(),
             **{key: getattr(report, key) for key in ("density", "backend", "dense_reasons")},
             "speed_up": dense_seconds / sparse_seconds,

@@ -1,6 +1,7 @@
 """`sinksparse generate`."""
 
 from pathlib import Path
+from typing import Any
 
 from sinksparse_plugin.commands.media import IMAGE_SUFFIXES, VIDEO_SUFFIXES, save_frames
 from sinksparse_plugin.commands.pipeline import Generator
@@ -8,7 +9,6 @@ from sinksparse_plugin.commands.recipe import Recipe
 from sinksparse_plugin.inference import apply
 from sinksparse_plugin.masks import Masks
 from sinksparse_plugin.small_models import SMALL_MODELS
-from sparseattn_core.backends import Backend
 from sparseattn_core.bundled import bundled_folder
 from sparseattn_core.cli import progress_bars, say
 from sparseattn_core.devices import choose_device
@@ -30,17 +30,18 @@ def run_generation(
     prompt: str,
     seed: int,
     out: Path,
-    allow_other_weights: bool,
+    options: dict[str, Any],
     device_name: str | None,
-    backend: Backend,
     force: bool,
 ) -> None:
+    """`options` are for `apply`."""
     require_suffix(out, VIDEO_SUFFIXES + IMAGE_SUFFIXES)
     prepare_output(out, force)
     device = choose_device(device_name)
     generator = Generator(recipe, device)
     require_suffix(out, VIDEO_SUFFIXES if generator.has_frames else IMAGE_SUFFIXES)
-    run = masks and apply(generator.pipe, masks, backend=backend, allow_other_weights=allow_other_weights)
+    generator.compile()
+    run = masks and apply(generator.pipe, masks, **options)
     with progress_bars() as bars:
         frames, seconds = generator.timed_frames(prompt, seed, bars, "Generating")
     save_frames(frames, out, recipe.fps)

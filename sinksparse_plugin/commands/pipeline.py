@@ -28,10 +28,20 @@ class Generator:
         if unknown := sorted(recipe.generation.keywords().keys() - self._parameters.keys()):
             raise InputError(f"{type(self.pipe).__name__} takes no {unknown[0]}. Leave it out.")
 
+    def compile(self) -> None:
+        """Once attention is sparse, the work round it is most of a call, and compiling halves that."""
+        if self.recipe.compile and self.device.type == "cuda":
+            for model, _ in adapted_transformers(self.pipe).values():
+                model.compile_repeated_blocks()
+
     def warm_up(self, bars: Progress) -> None:
-        """On a GPU, compiling kernels and planning convolutions are costs of the first run only."""
+        """On a GPU, compiling and planning convolutions are costs of the first runs only.
+
+        A second length of caption makes the compiler give up on fixed ones.
+        """
         if self.device.type == "cuda":
             self.run("warming up", 0, bars, "Warming up", num_inference_steps=2, output_type="np")
+            self.run("warming up " * 30, 0, bars, "Warming up", num_inference_steps=2, output_type="latent")
 
     def timed_frames(self, prompt: str, seed: int, bars: Progress, label: str) -> tuple[np.ndarray, float]:
         """Frames (frames, height, width, 3) from 0 to 1, of which an image is one, and the seconds that they took."""

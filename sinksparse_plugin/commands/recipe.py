@@ -34,6 +34,7 @@ class Recipe(BaseRecipe):
     seeds: PositiveInt = 1
     vae_dtype: DtypeName = "float32"
     offload: Literal["none", "model"] = "none"
+    compile: bool = True
     scheduler: dict[str, _SchedulerValue] = Field(default_factory=dict)
     generation: Generation = Generation()
     fps: PositiveInt = 16

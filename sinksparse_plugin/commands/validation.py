@@ -25,6 +25,7 @@ class Validator:
     bars: Progress
 
     def __post_init__(self) -> None:
+        self.generator.compile()
         self._dense = self._generate("Checking: dense")
 
     def _generate(self, label: str) -> list[tuple[np.ndarray, float]]:

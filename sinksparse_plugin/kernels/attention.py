@@ -1,12 +1,12 @@
 """Hybrid attention in one running softmax.
 
-Bound by the tensor cores. A program takes one tile of queries of one head through three loops:
+Bound by the tensor cores. A program takes one block of queries of one head through three loops:
 
 1. the whole blocks that its row keeps, with no bounds and no bias, which is nearly all of the work;
 2. the edge: a short last block, if kept, and the exact tokens, which follow it;
 3. the pooled groups, each with the log of its count as a bias.
 
-Programs run head by head, so that a head's keys stay in the L2 cache. Logits are in base 2.
+Programs start in the order of the mask's schedule. Logits are in base 2.
 
 Tracking each query's largest logit takes a third of the loop's instructions. bfloat16 weights have float32's range, so
 the "fixed" pass measures logits from the largest among the query's neighbours, and never rescales. The "repair" pass
@@ -20,9 +20,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sinksparse_plugin.kernels import tiles
 from sinksparse_plugin.kernels.block_lists import is_kept, list_blocks
-from sinksparse_plugin.kernels.pooling import pool, real_keys
-from sinksparse_plugin.kernels.tiles import aligned, attention_tile, row_descriptor
+from sinksparse_plugin.kernels.pooling import Pooled, pool, real_keys
+from sinksparse_plugin.kernels.rounding import KEY_TILE, round_rows
+from sinksparse_plugin.ops.block_mask import BlockMask
+from sinksparse_plugin.ops.pattern import Pattern
+from sinksparse_plugin.ops.rounding import key_centre
 
 # Totals within these bounds lost nothing to underflow, and left float32 room for the values that they weigh.
 _LEAST_TOTAL = tl.constexpr(2.0**-60)
@@ -30,137 +34,165 @@ _GREATEST_TOTAL = tl.constexpr(2.0**80)
 
 
 @triton.jit
-def _logits(q, k, batch, head, start):
+def _products(q, k, steps, batch, head, start, scale):
+    """For the key tile at `start`, and what turns them into logits. 8-bit keys have `steps`, and others None."""
     keys = k.load([batch, head, start, 0])
-    return tl.dot(q, keys.reshape(keys.shape[2], keys.shape[3]).T)
+    keys = keys.reshape(keys.shape[2], keys.shape[3]).T
+    if steps is None:
+        products, own_scale = tl.dot(q, keys), scale
+    else:
+        products = tl.dot(q, keys, out_dtype=tl.int32).to(tl.float32)
+        own_scale = scale * tl.load(steps + start // KEY_TILE)
+    return products, own_scale
 
 
 @triton.jit
-def _accumulate(out, total, peak, q, k, v, batch, head, start, scale, bias, PASS: tl.constexpr):
+def _largest(products, scale):
+    return (tl.max(products, 1, keep_dims=True) * scale).reshape(products.shape[0])
+
+
+@triton.jit
+def _accumulate(out, total, peak, q, k, steps, v, batch, head, start, scale, bias, PASS: tl.constexpr):
     """Add the key tile at `start` to the softmax. `bias` is one value for each key, or None."""
-    logits = _logits(q, k, batch, head, start)
+    logits, own_scale = _products(q, k, steps, batch, head, start, scale)
     if bias is not None:
-        logits, scale = logits * scale + bias[None, :], 1.0
+        logits, own_scale = logits * own_scale + bias[None, :], 1.0
     if PASS != "fixed":
-        new_peak = tl.maximum(peak, tl.max(logits, 1) * scale)
+        new_peak = tl.maximum(peak, _largest(logits, own_scale))
         decay = tl.exp2(peak - new_peak)
         out, total, peak = out * decay[:, None], total * decay, new_peak
-    weights = tl.exp2(logits * scale - peak[:, None])
+    weights = tl.exp2(logits * own_scale - peak[:, None])
     values = v.load([batch, head, start, 0])
-    out = tl.dot(weights.to(q.dtype), values.reshape(values.shape[2], values.shape[3]), out)
+    out = tl.dot(weights.to(values.dtype), values.reshape(values.shape[2], values.shape[3]), out)
     return out, total + tl.sum(weights, 1), peak
 
 
-@triton.jit(do_not_specialize=["tokens", "masked", "mask_start", "heads", "heads_per_mask", "exact_programs"])
+@triton.jit(do_not_specialize=["tokens", "masked", "mask_start", "heads", "heads_per_mask", "exact_programs", "rows"])
 def _attention_kernel(
-    q, k, v, pooled_k, pooled_v, log2_counts, bits, lists, counts, key_mask, places, result, out_of_range,
-    batch_stride, head_stride, token_stride, heads, heads_per_mask, exact_programs,
-    groups, tokens, masked, mask_start, scale,
+    q, k, v, pooled_k, pooled_v, log2_counts, query_steps, steps, pooled_steps, bits, lists, counts, schedule,
+    key_mask, places, result, out_of_range, heads, heads_per_mask, exact_programs, rows, groups,
+    tokens, masked, mask_start, scale,
     BLOCK: tl.constexpr, GROUP: tl.constexpr, COMPENSATION: tl.constexpr, HEAD: tl.constexpr, PASS: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, HAS_MASK: tl.constexpr, MASK_IN_BLOCKS: tl.constexpr,
+    HAS_MASK: tl.constexpr, MASK_IN_BLOCKS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     program = tl.program_id(0)
     if PASS == "repair":  # noqa: SIM102 (only this pass compiles the load)
         if tl.load(out_of_range + program) == 0:
             return
     # The exact queries come first: they have the longest rows, and must not be what the launch ends on.
-    is_exact = program < exact_programs
-    place = tl.where(is_exact, program, program - exact_programs)
-    tiles = tl.cdiv(tl.where(is_exact, tokens - masked, masked), QUERIES)
-    first_query = tl.where(is_exact, masked, 0) + place % tiles * QUERIES
-    head, batch = place // tiles % heads, place // tiles // heads
+    is_exact, turn = program < exact_programs, tl.maximum(program - exact_programs, 0)
+    place = tl.where(is_exact, program, turn // rows * rows + tl.load(schedule + turn % rows))
     blocks = tl.cdiv(masked, BLOCK)
-    row = tl.where(is_exact, blocks, first_query // BLOCK)
+    own_blocks = tl.where(is_exact, tl.cdiv(tokens - masked, BLOCK), blocks)
+    first_query = tl.where(is_exact, masked, 0) + place % own_blocks * BLOCK
+    head, batch = place // own_blocks % heads, place // own_blocks // heads
+    row = tl.where(is_exact, blocks, place % own_blocks)
     mask_head = (batch * heads_per_mask + head).to(tl.int64)
     row_bits = bits + (mask_head * blocks + row) * tl.cdiv(blocks, 8)
     list_row = mask_head * (blocks + 1) + row
-    row_list = lists + list_row * blocks
+    row_list, kept = lists + list_row * blocks, tl.load(counts + list_row)
 
-    queries = q.load([batch, head, first_query, 0]).reshape(QUERIES, HEAD)
-    out = tl.zeros([QUERIES, HEAD], tl.float32)
-    total = tl.zeros([QUERIES], tl.float32)
+    queries = q.load([batch, head, first_query, 0]).reshape(BLOCK, HEAD)
+    if steps is not None:
+        query = tl.minimum(first_query + tl.arange(0, BLOCK), tokens - 1)
+        scale *= tl.load(query_steps + (batch * heads + head).to(tl.int64) * tokens + query)[:, None]
+        steps += (batch * heads + head) * tl.cdiv(tokens, KEY_TILE)
+        pooled_steps += (batch * heads + head) * (groups // KEY_TILE)
+    out, total = tl.zeros([BLOCK, HEAD], tl.float32), tl.zeros([BLOCK], tl.float32)
     if PASS == "fixed":
-        peak = tl.max(_logits(queries, k, batch, head, first_query), 1) * scale
+        near, near_scale = _products(queries, k, steps, batch, head, first_query // KEYS * KEYS, scale)
+        peak = _largest(near, near_scale)
     else:
-        peak = tl.full([QUERIES], -1e30, tl.float32)  # Finite, so that a tile with no real key gives no NaN.
+        peak = tl.full([BLOCK], -1e30, tl.float32)  # Finite, so that a tile with no real key gives no NaN.
     lanes = tl.arange(0, KEYS)
 
     TILES: tl.constexpr = BLOCK // KEYS
-    for step in range(tl.load(counts + list_row) * TILES):
-        start = tl.load(row_list + step // TILES) * BLOCK + step % TILES * KEYS
+    for step in range(kept * TILES):
+        start, bias = tl.load(row_list + step // TILES) * BLOCK + step % TILES * KEYS, None
         if MASK_IN_BLOCKS:
             bias = tl.where(real_keys(key_mask, batch, start + lanes, tokens, mask_start, tokens, True), 0.0, -math.inf)
-            out, total, peak = _accumulate(out, total, peak, queries, k, v, batch, head, start, scale, bias, PASS)
-        else:
-            out, total, peak = _accumulate(out, total, peak, queries, k, v, batch, head, start, scale, None, PASS)
+        out, total, peak = _accumulate(out, total, peak, queries, k, steps, v, batch, head, start, scale, bias, PASS)
 
     keeps_last_block = is_exact | (is_kept(row_bits, blocks - 1, row < blocks) != 0)
-    for start in tl.range(tl.where(keeps_last_block, masked // BLOCK * BLOCK, masked), tokens, KEYS, num_stages=1):
-        bias = tl.where(real_keys(key_mask, batch, start + lanes, tokens, mask_start, tokens, HAS_MASK), 0.0, -math.inf)
+    edge = tl.where(keeps_last_block, masked // BLOCK * BLOCK, masked)
+    for start in tl.range(tl.where(edge < tokens, edge // KEYS * KEYS, tokens), tokens, KEYS, num_stages=1):
+        is_seen = real_keys(key_mask, batch, start + lanes, tokens, mask_start, tokens, HAS_MASK)
+        edge_bias = tl.where(is_seen & (start + lanes >= edge), 0.0, -math.inf)
         if COMPENSATION == "paper":  # It counts every token twice, and an exact token is a group of its own.
-            bias += tl.where((start + lanes >= masked) & (row < blocks), 1.0, 0.0)
-        out, total, peak = _accumulate(out, total, peak, queries, k, v, batch, head, start, scale, bias, PASS)
+            edge_bias += tl.where((start + lanes >= masked) & (row < blocks), 1.0, 0.0)
+        out, total, peak = _accumulate(
+            out, total, peak, queries, k, steps, v, batch, head, start, scale, edge_bias, PASS
+        )
 
     if COMPENSATION != "none":
-        for start in range(0, tl.where(is_exact, 0, groups), KEYS):
-            bias = tl.load(log2_counts + batch * groups + start + lanes)
+        pools_nothing = is_exact
+        if COMPENSATION == "disjoint":
+            pools_nothing |= keeps_last_block & (kept == masked // BLOCK)
+        for start in range(0, tl.where(pools_nothing, 0, groups), KEYS):
+            log2 = tl.load(log2_counts + batch * groups + start + lanes)
             if COMPENSATION == "disjoint":
                 block = (start + lanes) // (BLOCK // GROUP)
-                bias = tl.where(is_kept(row_bits, block, block < blocks) != 0, -math.inf, bias)
+                log2 = tl.where(is_kept(row_bits, block, block < blocks) != 0, -math.inf, log2)
             out, total, peak = _accumulate(
-                out, total, peak, queries, pooled_k, pooled_v, batch, head, start, scale, bias, PASS
+                out, total, peak, queries, pooled_k, pooled_steps, pooled_v, batch, head, start, scale, log2, PASS
             )
 
-    positions = first_query + tl.arange(0, QUERIES)
+    positions = first_query + tl.arange(0, BLOCK)
     is_query = positions < tl.where(is_exact, tokens, masked)
     if places is not None:
         positions = tl.load(places + positions, is_query)
-    offsets = batch.to(tl.int64) * batch_stride + head.to(tl.int64) * head_stride
-    offsets += positions.to(tl.int64)[:, None] * token_stride + tl.arange(0, HEAD)
+    offsets = ((batch.to(tl.int64) * tokens + positions[:, None]) * heads + head) * HEAD + tl.arange(0, HEAD)
     tl.store(result + offsets, out * (1 / tl.where(total == 0, 1.0, total))[:, None], is_query[:, None])
     if PASS == "fixed":
         in_range = (total > _LEAST_TOTAL) & (total < _GREATEST_TOTAL)
         tl.store(out_of_range + program, tl.max((is_query & ~in_range).to(tl.int32), 0))
 
 
+_tuned_kernel = triton.autotune(tiles.OTHER_TILES, key=["BLOCK", "HEAD"], cache_results=True)(_attention_kernel)
+
+
 def hybrid_attention_triton(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    bits: Tensor,
-    block_size: int,
-    group_size: int,
-    compensation: str,
+    mask: BlockMask,
+    pattern: Pattern,
     exact_tokens: int,
     key_mask: Tensor | None,
     places: Tensor | None = None,
+    pooled: Pooled | None = None,
 ) -> Tensor:
-    batch, heads, tokens, head_size = q.shape
-    masked = tokens - exact_tokens
-    tile = attention_tile(q.device, block_size)
-    q, k, v, bits = aligned(q), aligned(k), aligned(v), bits.contiguous()
+    """(batch, tokens, heads, head size), with each token's output at its place. It pools unless given `pooled`."""
+    (batch, heads, tokens, size), (masks, _, blocks, _) = q.shape, mask.bits.shape
+    masked, (q, k, v) = tokens - exact_tokens, map(tiles.aligned, (q, k, v))
     key_mask = None if key_mask is None else key_mask.contiguous()
     mask_start = tokens if key_mask is None else tokens - key_mask.shape[1]
-    exact_programs = batch * heads * triton.cdiv(exact_tokens, tile.queries)
-    programs = exact_programs + batch * heads * triton.cdiv(masked, tile.queries)
-    result, out_of_range = torch.empty_like(q), q.new_empty(programs, dtype=torch.int32)
+    exact_programs = batch * heads * triton.cdiv(exact_tokens, pattern.block_size)
+    grid = (exact_programs + batch * heads * blocks,)
+    result, out_of_range = q.new_empty(batch, tokens, heads, size), q.new_empty(grid, dtype=torch.int32)
     with torch.cuda.device_of(q):
-        lists, counts = list_blocks(bits, masked // block_size)
-        pooled_k, pooled_v, log2_counts = k, v, None
-        if compensation != "none":
-            pooled_k, pooled_v, log2_counts = pool(k, v, key_mask, masked, group_size, tile.keys)
-        descriptors = (
-            row_descriptor(q, tile.queries),
-            *(row_descriptor(x, tile.keys) for x in (k, v, pooled_k, pooled_v)),
-        )
-        for softmax_pass in ("running",) if q.dtype == torch.float16 else ("fixed", "repair"):
-            _attention_kernel[(programs,)](
-                *descriptors, log2_counts, bits, lists, counts, key_mask, places, result, out_of_range,
-                *result.stride()[:3], heads, heads if len(bits) > 1 else 0, exact_programs,
-                0 if log2_counts is None else pooled_k.shape[2], tokens, masked, mask_start,
-                math.log2(math.e) / math.sqrt(head_size),
-                BLOCK=block_size, GROUP=group_size, COMPENSATION=compensation, HEAD=head_size, PASS=softmax_pass,
-                QUERIES=tile.queries, KEYS=tile.keys, HAS_MASK=key_mask is not None, MASK_IN_BLOCKS=mask_start < masked,
-                num_warps=tile.warps, num_stages=tile.stages,
+        lists, counts = list_blocks(mask.bits, masked // pattern.block_size)
+        if pooled is None and pattern.compensation != "none":
+            pooled = pool(k, v, key_mask, masked, pattern.group_size)
+        pooled_k, pooled_v, log2_counts = pooled or (k, v, None)
+        query_steps = steps = pooled_steps = None
+        if pattern.int8_qk:
+            centre = key_centre(k).contiguous()
+            pooled_k, pooled_steps = round_rows(pooled_k, triton.cdiv(masked, pattern.group_size), centre)
+            (q, query_steps), (k, steps) = round_rows(q, tokens, None), round_rows(k, tokens, centre)
+
+        is_hopper = tiles.is_hopper(q.device)
+        tile = tiles.HOPPER_TILE if is_hopper else tiles.OTHER_TILES[0]
+        for softmax_pass in ("running",) if v.dtype == torch.float16 else ("fixed", "repair"):
+            is_tuned = not is_hopper and softmax_pass != "repair"
+            (_tuned_kernel if is_tuned else _attention_kernel)[grid](
+                tiles.row_descriptor(q, pattern.block_size),
+                *(tiles.row_descriptor(x, tile.kwargs["KEYS"]) for x in (k, v, pooled_k, pooled_v)),
+                log2_counts, query_steps, steps, pooled_steps, mask.bits, lists, counts, mask.schedule, key_mask,
+                places, result, out_of_range, heads, heads if masks > 1 else 0, exact_programs, masks * heads * blocks,
+                pooled_k.shape[2] if pooled else 0, tokens, masked, mask_start, math.log2(math.e) / math.sqrt(size),
+                BLOCK=pattern.block_size, GROUP=pattern.group_size, COMPENSATION=pattern.compensation, HEAD=size,
+                PASS=softmax_pass, HAS_MASK=key_mask is not None, MASK_IN_BLOCKS=mask_start < masked,
+                **{} if is_tuned else tile.all_kwargs(),
             )  # fmt: skip
     return result

@@ -83,7 +83,7 @@ def block_error_triton(
     k, v, is_real, group_tile = aligned(k), aligned(v), is_real.contiguous(), max(own_groups, 16)
     errors = k.new_empty(batch, heads, blocks, blocks, dtype=torch.float32)
     with torch.cuda.device_of(k):
-        pooled_k, pooled_v, log2_counts = pool(k, v, is_real, masked, group_size, 16)
+        pooled_k, pooled_v, log2_counts = pool(k, v, is_real, masked, group_size)
         _error_kernel[triton.cdiv(queries.shape[2], _QUERIES), heads, batch](
             row_descriptor(aligned(queries), _QUERIES), row_descriptor(k, _KEYS), row_descriptor(v, _KEYS),
             row_descriptor(pooled_k, group_tile), row_descriptor(pooled_v, group_tile), log2_counts,

@@ -4,12 +4,30 @@ Bound by reading K and V once. A program sums 16 groups of one head, member by m
 The output is filled up to whole key tiles with groups of weight zero, so that the attention kernel needs no bounds.
 """
 
+from typing import NamedTuple, Self
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 _GROUPS = 16
+_KEY_TILE = 64  # The largest that the attention kernel has.
+
+
+class Pooled(NamedTuple):
+    keys: Tensor  # (batch, heads, groups, head size)
+    values: Tensor
+    log2_counts: Tensor  # (batch, groups)
+
+    @classmethod
+    def empty(cls, k: Tensor, groups: int) -> Self:
+        keys, values = k.new_empty(2, *k.shape[:2], groups, k.shape[3])
+        return cls(keys, values, k.new_empty(len(k), groups, dtype=torch.float32))
+
+
+def count_groups(masked: int, group_size: int) -> int:
+    return triton.cdiv(masked, _KEY_TILE * group_size) * _KEY_TILE
 
 
 @triton.jit
@@ -47,18 +65,13 @@ def _pool_kernel(
         tl.store(log2_counts + batch * groups + group, log2)
 
 
-def pool(
-    k: Tensor, v: Tensor, key_mask: Tensor | None, masked: int, group_size: int, key_tile: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Pool the first `masked` tokens: keys and values (batch, heads, groups, size), log2 counts (batch, groups)."""
+def pool(k: Tensor, v: Tensor, key_mask: Tensor | None, masked: int, group_size: int) -> Pooled:
+    """Pool the first `masked` tokens."""
     batch, heads, tokens, head_size = k.shape
-    groups = triton.cdiv(masked, key_tile * group_size) * key_tile
-    pooled_k, pooled_v = k.new_empty(2, batch, heads, groups, head_size)
-    log2_counts = k.new_empty(batch, groups, dtype=torch.float32)
+    pooled = Pooled.empty(k, groups := count_groups(masked, group_size))
     mask_start = tokens if key_mask is None else tokens - key_mask.shape[1]
     _pool_kernel[groups // _GROUPS, heads, batch](
-        k, v, key_mask, pooled_k, pooled_v, log2_counts, k.stride()[:3], v.stride()[:3],
-        groups, tokens, masked, mask_start,
+        k, v, key_mask, *pooled, k.stride()[:3], v.stride()[:3], groups, tokens, masked, mask_start,
         GROUP=group_size, GROUPS=_GROUPS, HEAD=head_size, HAS_MASK=mask_start < masked,
     )  # fmt: skip
-    return pooled_k, pooled_v, log2_counts
+    return pooled

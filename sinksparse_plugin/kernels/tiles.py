@@ -1,28 +1,35 @@
 """Tile shapes, and the tensor descriptors that load them."""
 
-from typing import NamedTuple
+from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-
-class Tile(NamedTuple):
-    queries: int
-    keys: int
-    warps: int
-    stages: int
+_KEY_DESCRIPTORS = ("k", "v", "pooled_k", "pooled_v")
 
 
-def _is_hopper(device: torch.device) -> bool:
+def _set_key_tile(arguments: dict[str, Any]) -> None:
+    for name in _KEY_DESCRIPTORS:
+        arguments[name].block_shape[2] = arguments["KEYS"]
+
+
+def _tile(keys: int, warps: int, stages: int) -> triton.Config:
+    return triton.Config({"KEYS": keys}, num_warps=warps, num_stages=stages, pre_hook=_set_key_tile)
+
+
+# The largest tile of which two fit on a multiprocessor: one's softmax hides behind the other's matrix products.
+HOPPER_TILE = _tile(64, 4, 2)
+# Other cards time these at first use. Each fits the 99 KB of shared memory that every card since Ampere has.
+OTHER_TILES = [_tile(32, 8, 2), _tile(32, 4, 3), _tile(64, 8, 2)]
+
+
+def is_hopper(device: torch.device) -> bool:
     """The interpreter counts as one, so that it runs the tiles that are benchmarked."""
+    if arch := triton.knobs.runtime.override_arch:
+        return arch == "sm90"
     return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] == 9
-
-
-def attention_tile(device: torch.device, block_size: int) -> Tile:
-    """On Hopper, the largest tile of which two fit on a multiprocessor: one's softmax hides behind the other's
-    matrix products. Elsewhere, one that fits the 99 KB of shared memory that every card since Ampere has."""
-    return Tile(block_size if _is_hopper(device) else 64, 64, 4, 2)
 
 
 def aligned(x: Tensor) -> Tensor:

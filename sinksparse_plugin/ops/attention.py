@@ -1,12 +1,16 @@
 """Hybrid attention: the kept blocks exactly, and pooled groups for the rest."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
 from sinksparse_plugin.ops.attention_torch import hybrid_attention_torch
-from sinksparse_plugin.ops.bits import pack_bits, unpack_bits
-from sinksparse_plugin.ops.blocks import block_obstacle, check_inputs, count_blocks
+from sinksparse_plugin.ops.bits import pack_bits
+from sinksparse_plugin.ops.block_mask import BlockMask
+from sinksparse_plugin.ops.blocks import block_obstacle, check_inputs, count_blocks, needs_gradients
 from sinksparse_plugin.ops.pattern import Compensation, Pattern
+from sinksparse_plugin.ops.projections import Projections
 from sparseattn_core.backends import Backend, choose_backend
 from sparseattn_core.errors import InputError
 
@@ -22,6 +26,7 @@ def hybrid_attention(
     *,
     exact_tokens: int = 0,
     key_mask: Tensor | None = None,
+    int8_qk: bool = False,
     backend: Backend = "auto",
 ) -> Tensor:
     """One softmax over the logits of the kept blocks, and those of mean-pooled groups plus the log of their size.
@@ -33,9 +38,28 @@ def hybrid_attention(
         exact_tokens: The last so many tokens, such as a caption, lie outside the mask. They attend to every key,
             every query attends to them, and they are never pooled.
         key_mask: bool (batch, tokens). False marks padding, which is neither attended to nor pooled.
+        int8_qk: Multiply queries and keys in 8 bits.
     """
+    is_opaque = torch.compiler.is_compiling() and not needs_gradients(q, k, v)
+    options = block_size, group_size, compensation, exact_tokens, key_mask, int8_qk, backend
+    return (_operator if is_opaque else _hybrid_attention)(q, k, v, mask, *options).transpose(1, 2)
+
+
+def _hybrid_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor,
+    block_size: int,
+    group_size: int,
+    compensation: str,
+    exact_tokens: int,
+    key_mask: Tensor | None,
+    int8_qk: bool,
+    backend: str,
+) -> Tensor:
     check_inputs({"q": q, "k": k, "v": v}, block_size, exact_tokens, key_mask)
-    values = {"block_size": block_size, "group_size": group_size, "compensation": compensation}
+    values = {"block_size": block_size, "group_size": group_size, "compensation": compensation, "int8_qk": int8_qk}
     pattern = Pattern.parse(values, "hybrid_attention")
     blocks = count_blocks(q.shape[2] - exact_tokens, block_size)
     leading = (1,) * (4 - mask.ndim) + mask.shape[:-2]
@@ -45,31 +69,44 @@ def hybrid_attention(
         raise InputError(f"mask must be bool and broadcast to {expected}, not {mask.dtype} {list(mask.shape)}.")
     if not mask.any(-1).all():
         raise InputError("mask has a row with nothing kept. Keep at least one key block for each query block.")
-    bits = pack_bits(mask.to(q.device)).expand(leading[0], q.shape[1], -1, -1)
-    chosen, _ = choose_backend(backend, q, k, v, obstacle=block_obstacle(block_size))
-    return attend(q, k, v, bits, pattern, exact_tokens, key_mask if key_mask is None else key_mask.to(q.device), chosen)
+    packed = BlockMask(pack_bits(mask.to(q.device)).expand(leading[0], q.shape[1], -1, -1))
+    chosen, _ = choose_backend(cast(Backend, backend), q, k, v, obstacle=block_obstacle(block_size))
+    key_mask = key_mask if key_mask is None else key_mask.to(q.device)
+    if chosen == "triton":
+        from sinksparse_plugin.kernels.attention import hybrid_attention_triton
+
+        return hybrid_attention_triton(q, k, v, packed, pattern, exact_tokens, key_mask)
+    out = hybrid_attention_torch(q, k, v, packed.unpacked(), pattern, exact_tokens, key_mask)
+    return out.transpose(1, 2).to(q.dtype).contiguous()
 
 
-def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    bits: Tensor,
+_operator = torch.library.custom_op(
+    "sinksparse::hybrid_attention", _hybrid_attention, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+)
+_operator.register_fake(lambda q, *others: q.new_empty(q.transpose(1, 2).shape))
+
+
+def attend_projections(
+    given: Projections,
+    order: Tensor | None,
+    mask: BlockMask,
     pattern: Pattern,
     exact_tokens: int,
     key_mask: Tensor | None,
     backend: Backend,
-    places: Tensor | None = None,
 ) -> Tensor:
-    """`hybrid_attention` on checked inputs, with the mask as bits (1 or batch, heads, blocks, bytes).
+    """A layer's attention on its tokens in `order`: (batch, tokens, heads, head size), in the model's order again.
 
-    `key_mask` may cover only the last tokens. If those are all exact, the kernel's main loop needs no masking.
-    `places` is where each token's output goes, if not to its own place.
+    `key_mask` covers only the exact tokens, which spares the kernel's main loop the masking.
     """
     if backend == "triton":
         from sinksparse_plugin.kernels.attention import hybrid_attention_triton
+        from sinksparse_plugin.kernels.projections import POOLED_SIZES, prepare
 
-        sizes = pattern.block_size, pattern.group_size
-        return hybrid_attention_triton(q, k, v, bits, *sizes, pattern.compensation, exact_tokens, key_mask, places)
-    out = hybrid_attention_torch(q, k, v, unpack_bits(bits, bits.shape[2]), pattern, exact_tokens, key_mask)
-    return out if places is None else torch.empty_like(q, dtype=out.dtype).index_copy_(2, places, out)
+        pools = pattern.compensation != "none" and pattern.group_size in POOLED_SIZES
+        q, k, v, pooled = prepare(given, order, given.v.shape[1] - exact_tokens, pattern.group_size if pools else None)
+        return hybrid_attention_triton(q, k, v, mask, pattern, exact_tokens, key_mask, order, pooled)
+    out = hybrid_attention_torch(*given.prepared(order), mask.unpacked(), pattern, exact_tokens, key_mask).transpose(
+        1, 2
+    )
+    return out if order is None else out.new_empty(out.shape).index_copy_(1, order, out)

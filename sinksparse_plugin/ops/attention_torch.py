@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from sinksparse_plugin.ops.blocks import chunk_elements, count_blocks, real_tokens, split_blocks
+from sinksparse_plugin.ops.blocks import chunk_elements, count_blocks, needs_gradients, real_tokens, split_blocks
 from sinksparse_plugin.ops.pattern import Pattern
+from sinksparse_plugin.ops.rounding import KEY_TILE, key_centre, rounded
 
 
 def pool_torch(x: Tensor, is_real: Tensor, group_size: int) -> tuple[Tensor, Tensor]:
@@ -23,19 +24,24 @@ def pool_torch(x: Tensor, is_real: Tensor, group_size: int) -> tuple[Tensor, Ten
     return (sums / counts.clamp(min=1)[:, None, :, None]).to(x.dtype), counts.log().to(x.dtype)
 
 
+def _as_multiplied(k: Tensor, pattern: Pattern) -> Tensor:
+    return rounded(k, KEY_TILE) if pattern.int8_qk else k
+
+
 def _tables(k: Tensor, v: Tensor, is_real: Tensor, pattern: Pattern, masked: int) -> tuple[Tensor, Tensor, Tensor]:
     """Keys and values (batch, heads, blocks, block size, head size), and their bias (batch, blocks, block size)."""
     bias = is_real.to(k.dtype).log()
     # The paper pools every token, so each counts twice. An exact token is a group of its own.
     doubling = math.log(2) if pattern.compensation == "paper" else 0.0
+    exact_k = _as_multiplied(k, pattern)
     parts = [
-        (k[:, :, masked:], v[:, :, masked:], bias[:, masked:] + doubling),
-        (k[:, :, :masked], v[:, :, :masked], bias[:, :masked]),
+        (exact_k[:, :, masked:], v[:, :, masked:], bias[:, masked:] + doubling),
+        (exact_k[:, :, :masked], v[:, :, :masked], bias[:, :masked]),
     ]
     if pattern.compensation != "none":
         pooled_k, log_counts = pool_torch(k[:, :, :masked], is_real[:, :masked], pattern.group_size)
         pooled_v, _ = pool_torch(v[:, :, :masked], is_real[:, :masked], pattern.group_size)
-        parts.insert(0, (pooled_k, pooled_v, log_counts))
+        parts.insert(0, (_as_multiplied(pooled_k, pattern), pooled_v, log_counts))
     keys, values, biases = zip(*parts, strict=True)
     return (
         torch.cat([split_blocks(x, pattern.block_size, -2) for x in keys], dim=2),
@@ -50,6 +56,8 @@ def hybrid_attention_torch(
     batch, heads, tokens, head_size = q.shape
     block_size, masked, blocks = pattern.block_size, tokens - exact_tokens, mask.shape[-1]
     is_real = real_tokens(k, key_mask)
+    if pattern.int8_qk:
+        q, k = rounded(q, 1), (k - key_centre(k)).to(k.dtype)
     keys, values, biases = _tables(k, v, is_real, pattern, masked)
     table_blocks = keys.shape[2]
     keys, values = keys.flatten(0, 2), values.flatten(0, 2)
@@ -72,15 +80,16 @@ def hybrid_attention_torch(
     # Rows of like length share a chunk, so that little of it is filler.
     widths, order = needed.sum(-1).sort(descending=True)
     chunks, start, width_list = [], 0, widths.tolist()
-    needs_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
+    is_tracked = needs_gradients(q, k, v)
     while start < len(order):
         width = width_list[start]
         rows = order[start : start + max(chunk_elements(q.device) // (width * block_size * head_size), 1)]
         # Saved for the backward pass, the gathered blocks would add up to a tokens × tokens matrix.
-        run = checkpoint(attend_rows, rows, width, use_reentrant=False) if needs_gradients else attend_rows(rows, width)
+        run = checkpoint(attend_rows, rows, width, use_reentrant=False) if is_tracked else attend_rows(rows, width)
         chunks.append(run)
         start += len(rows)
     out = torch.cat(chunks)[order.argsort()].view(batch, heads, -1, head_size)[:, :, :masked]
     if exact_tokens:
-        out = torch.cat([out, F.scaled_dot_product_attention(q[:, :, masked:], k, v, is_real[:, None, None])], dim=2)
+        own = F.scaled_dot_product_attention(q[:, :, masked:], _as_multiplied(k, pattern), v, is_real[:, None, None])
+        out = torch.cat([out, own], dim=2)
     return out

@@ -32,6 +32,10 @@ def chunk_elements(device: torch.device) -> int:
     return 2**20 if device.type == "cpu" else 2**25
 
 
+def needs_gradients(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
 def block_obstacle(block_size: int) -> str | None:
     return None if block_size in _KERNEL_BLOCK_SIZES else f"the block size is {block_size}, not 64 or 128"
 

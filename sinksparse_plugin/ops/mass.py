@@ -2,11 +2,19 @@
 
 import itertools
 import math
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from sinksparse_plugin.ops.blocks import block_obstacle, check_inputs, chunk_elements, real_tokens, split_blocks
+from sinksparse_plugin.ops.blocks import (
+    block_obstacle,
+    check_inputs,
+    chunk_elements,
+    count_blocks,
+    real_tokens,
+    split_blocks,
+)
 from sparseattn_core.backends import Backend, choose_backend
 
 
@@ -26,11 +34,19 @@ def block_mass(
     to 1, less what goes to the last `exact_tokens` tokens, which are in the softmax but in no block. Tokens that are
     False in `key_mask` (batch, tokens) count neither as keys nor as queries.
     """
+    return (_operator if torch.compiler.is_compiling() else _block_mass)(
+        q, k, block_size, exact_tokens, key_mask, backend
+    )
+
+
+def _block_mass(
+    q: Tensor, k: Tensor, block_size: int, exact_tokens: int, key_mask: Tensor | None, backend: str
+) -> Tensor:
     check_inputs({"q": q, "k": k}, block_size, exact_tokens, key_mask)
     masked = q.shape[2] - exact_tokens
     is_real = real_tokens(k, key_mask).to(q.device)
     with torch.autocast(q.device.type, enabled=False):
-        if choose_backend(backend, q, k, obstacle=block_obstacle(block_size))[0] == "triton":
+        if choose_backend(cast(Backend, backend), q, k, obstacle=block_obstacle(block_size))[0] == "triton":
             from sinksparse_plugin.kernels.mass import block_sums_triton
 
             sums = block_sums_triton(q, k, is_real, block_size, masked)
@@ -38,6 +54,15 @@ def block_mass(
             sums = _block_sums(q, k, is_real, block_size, masked)
     queries = split_blocks(is_real[:, :masked], block_size, -1).sum(-1)
     return sums.div_(queries.clamp(min=1)[:, None, :, None])
+
+
+_operator = torch.library.custom_op("sinksparse::block_mass", _block_mass, mutates_args=())
+
+
+@_operator.register_fake
+def _(q: Tensor, k: Tensor, block_size: int, exact_tokens: int, *others: object) -> Tensor:
+    blocks = count_blocks(q.shape[2] - exact_tokens, block_size)
+    return q.new_empty(*q.shape[:2], blocks, blocks, dtype=torch.promote_types(q.dtype, torch.float32))
 
 
 def _block_sums(q: Tensor, k: Tensor, is_real: Tensor, block_size: int, masked: int) -> Tensor:

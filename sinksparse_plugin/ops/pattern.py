@@ -15,6 +15,7 @@ class Pattern(Schema):
     block_size: PositiveInt
     group_size: PositiveInt
     compensation: Compensation
+    int8_qk: bool = False  # Queries and keys are multiplied in 8 bits.
 
     @model_validator(mode="after")
     def _groups_lie_within_blocks(self) -> Self:

@@ -51,6 +51,7 @@ SHAPES = {
     for shape in (
         Shape("wan-1.3b", 12, 128, (21, 30, 52), layers=30, feed_forward=8960),  # 480p, 81 frames.
         Shape("z-image", 30, 128, (1, 128, 128), layers=30, caption_tokens=128),  # 2048².
+        Shape("z-image-1024", 30, 128, (1, 64, 64), layers=30, caption_tokens=128),
         Shape("wan-14b", 40, 128, (21, 45, 80), layers=2, feed_forward=13824),  # 720p, 81 frames; 2 of 40 layers.
         Shape("small-wan", 4, 64, (9, 20, 28), layers=6, feed_forward=704),
     )

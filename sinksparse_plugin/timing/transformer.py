@@ -1,17 +1,24 @@
-"""One whole transformer call: stock, under calibration, and sparse."""
+"""One whole transformer call: stock, under calibration and sparse, with its blocks compiled and not."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sinksparse_plugin.adapters import adapter_for
 from sinksparse_plugin.calibration import Calibration
 from sinksparse_plugin.inference import apply, load_processors
+from sinksparse_plugin.masks import Masks, MaskSet, MasksHeader, Phase, Provenance
+from sinksparse_plugin.ops.blocks import count_blocks
 from sinksparse_plugin.processor_access import get_processors, set_attn_processor
 from sinksparse_plugin.settings import Settings
+from sinksparse_plugin.timing.masks import unequal_masks
 from sinksparse_plugin.timing.shapes import Shape
-from sparseattn_core.devices import median_seconds, require_close
+from sparseattn_core.devices import median_seconds, require_close, timed
 
 
 @dataclass(frozen=True)
@@ -20,53 +27,82 @@ class TransformerTiming:
     layers: int
     backend: str
     density: float
-    relative_error: float  # Of the output, against the PyTorch path with the same masks.
+    relative_error: float  # The largest, of a sparse output against the PyTorch path's with the same masks.
     milliseconds: dict[str, float]
+    compile_seconds: dict[str, float]  # Of the first compiled call, which the compiler's caches shorten.
     peak_gigabytes: dict[str, float]  # Weights included. Measured on CUDA only.
-    speed_up: float
+    speed_ups: dict[str, float]
     calibration_cost: float  # In stock calls.
+
+
+def _masks_for(model: Any, shape: Shape, settings: Settings, density: float, device: torch.device) -> Masks:
+    adapter, blocks = adapter_for(model), count_blocks(math.prod(shape.grid), settings.block_size)
+    sets = [MaskSet(transformer="transformer", grid=shape.grid, phases=[Phase(calls=1)])]
+    fingerprints = {"transformer": adapter.fingerprint(model)}
+    header = MasksHeader(settings=settings, provenance=Provenance(), fingerprints=fingerprints, sets=sets)
+    return Masks(header, [unequal_masks(len(adapter.layers(model)), shape.heads, blocks, density, device)[None].cpu()])
+
+
+def _peak_gigabytes(work: Callable[[], object], device: torch.device) -> float:
+    torch.cuda.reset_peak_memory_stats(device)
+    work()
+    return torch.cuda.max_memory_allocated(device) / 1e9
 
 
 @torch.no_grad()
 def time_transformer(
-    shape: Shape, settings: Settings, density: float, device: torch.device, dtype: torch.dtype
+    shape: Shape, settings: Settings, density: float, device: torch.device, dtype: torch.dtype, compiles: bool
 ) -> TransformerTiming:
     model, arguments = shape.random_model(device, dtype)
-    calibration = Calibration(model, **settings.model_dump())
-
-    def call() -> Tensor:
-        return model(*arguments, return_dict=False)[0][0]
-
-    def calibrate() -> None:
-        with calibration:
-            call()
-
-    def call_with(processors: dict[str, Any]) -> Tensor:
-        set_attn_processor(model, processors)
-        return call()
-
-    calibrate()
-    masks = calibration.masks(density=density)
-    with apply(model, masks, backend="torch"):
-        expected = call()
+    masks, calibration = (
+        _masks_for(model, shape, settings, density, device),
+        Calibration(model, **settings.model_dump()),
+    )
     stock, sparse = get_processors(model), load_processors(model, masks)
-    error = require_close(call_with(sparse), expected, "The sparse transformer")
-    contenders = {"stock": lambda: call_with(stock), "calibration": calibrate, "sparse": lambda: call_with(sparse)}
+
+    def call(stance: str = "force_eager") -> Tensor:
+        with torch.compiler.set_stance(stance):
+            return model(*arguments, return_dict=False)[0][0]
+
+    def call_with(processors: dict[str, Any], stance: str = "force_eager") -> Tensor:
+        set_attn_processor(model, processors)
+        return call(stance)
+
+    def calibrate() -> Tensor:
+        set_attn_processor(model, stock)
+        with calibration:
+            return call()
+
+    with apply(model, masks, backend="torch", int8_qk=False):
+        expected = call()
+    contenders = {"stock": partial(call_with, stock), "calibration": calibrate, "sparse": partial(call_with, sparse)}
+    compile_seconds = {}
+    if compiles:
+        torch.compiler.reset()
+        model.compile_repeated_blocks(fullgraph=True)
+        for name, processors in (("stock", stock), ("sparse", sparse)):
+            contenders[f"{name}, compiled"] = partial(call_with, processors, "default")
+            compile_seconds[name] = timed(contenders[f"{name}, compiled"], device)[1]
+    error = max(require_close(work(), expected, name) for name, work in contenders.items() if name.startswith("sparse"))
+
     seconds = median_seconds(contenders, device, rounds=3)
-    peaks = {}
-    if device.type == "cuda":
-        for name, work in contenders.items():
-            torch.cuda.reset_peak_memory_stats(device)
-            work()
-            peaks[name] = torch.cuda.max_memory_allocated(device) / 1e9
+    ratios = {"uncompiled": ("stock", "sparse")}
+    if compiles:
+        ratios |= {
+            "against stock": ("stock", "sparse, compiled"),
+            "both compiled": ("stock, compiled", "sparse, compiled"),
+        }
     return TransformerTiming(
         shape=shape.name,
         layers=shape.layers,
         backend=sparse.report().backend,
-        density=sparse.report().density,
+        density=masks.density,
         relative_error=error,
         milliseconds={name: 1e3 * time for name, time in seconds.items()},
-        peak_gigabytes=peaks,
-        speed_up=seconds["stock"] / seconds["sparse"],
+        compile_seconds=compile_seconds,
+        peak_gigabytes={
+            name: _peak_gigabytes(work, device) for name, work in contenders.items() if device.type == "cuda"
+        },
+        speed_ups={name: seconds[slow] / seconds[fast] for name, (slow, fast) in ratios.items()},
         calibration_cost=seconds["calibration"] / seconds["stock"],
     )

@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from sinksparse_plugin import block_mass, hybrid_attention
-from sinksparse_plugin.ops.attention import attend
+from sinksparse_plugin.ops.attention import attend_projections
 from sinksparse_plugin.ops.bits import pack_bits
+from sinksparse_plugin.ops.block_mask import BlockMask
 from sinksparse_plugin.ops.pattern import Pattern
+from sinksparse_plugin.ops.projections import Projections
 from tests.sinksparse.reference import mass_by_token, random_mask, single_softmax
 from tests.support import DEVICE, KERNEL_DTYPES, ON_GPU, assert_as_good_as, error, needs_gpu
 
@@ -89,17 +91,83 @@ def test_logits_far_from_those_of_a_querys_neighbours_are_repaired(shift):
     q[..., 0] = 8
     k[:, :, :64, 0] += shift
     mask = ~torch.eye(5, dtype=torch.bool, device=DEVICE).expand(1, 2, -1, -1)
-    found = hybrid_attention_triton(q, k, v, pack_bits(mask), 64, 16, "none", 20, None)
+    pattern = Pattern(block_size=64, group_size=16, compensation="none")
+    found = hybrid_attention_triton(q, k, v, BlockMask(pack_bits(mask)), pattern, 20, None).transpose(1, 2)
     exact = single_softmax(q.double(), k.double(), v.double(), mask, 64, 16, "none", 20)
     assert error(found, exact) < (4e-3 if ON_GPU else 1e-4)
 
 
-@pytest.mark.parametrize("backend", ["triton", "torch"])
-def test_each_output_goes_to_its_place(backend):
-    q, k, v = inputs(170, 64, torch.float16)
-    bits, places = pack_bits(random_mask(1, 2, blocks=3, device=DEVICE)), torch.randperm(170, device=DEVICE)
-    arguments = q, k, v, bits, Pattern(block_size=64, group_size=16, compensation="disjoint"), 20, None, backend
-    assert torch.equal(attend(*arguments, places)[:, :, places], attend(*arguments))
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES)
+@pytest.mark.parametrize(
+    ("norm", "tokens", "exact", "head_size", "group_size", "compensation", "is_reordered"),
+    [
+        ("all heads", 203, 0, 128, 32, "disjoint", True),
+        ("each head", 230, 45, 64, 16, "disjoint", True),
+        ("each head", 150, 22, 64, 7, "paper", False),
+        (None, 128, 0, 64, 64, "none", False),
+    ],
+)
+def test_the_fused_layer_is_norms_rotary_position_order_and_attention(
+    dtype, norm, tokens, exact, head_size, group_size, compensation, is_reordered
+):
+    q, k, v = (2 * torch.randn(2, tokens, 3, 3, head_size, device=DEVICE) + 0.3).to(dtype).unbind(2)  # As when fused.
+    turns = torch.polar(*torch.ones(2, 2, tokens, head_size // 2, device=DEVICE).uniform_(0, 6)).sgn()
+    span = head_size * (3 if norm == "all heads" else 1)
+    weights = torch.randn(2, span, device=DEVICE).add(1).to(dtype) if norm else (None, None)
+    given = Projections(q, k, v, turns.real, turns.imag, *weights, 0.1)
+    masked, mask = tokens - exact, random_mask(1, 3, blocks=math.ceil((tokens - exact) / 64), device=DEVICE)
+    order = torch.cat([torch.randperm(masked) if is_reordered else torch.arange(masked), torch.arange(masked, tokens)])
+    order, key_mask = order.to(DEVICE), padding("tail", tokens) if exact else None
+
+    def expected(dtype):
+        def turned(x, weight):
+            x = x.double()
+            if norm:
+                spans = x.reshape(2, tokens, -1, span)
+                x = (spans * (spans.square().mean(-1, keepdim=True) + 0.1).rsqrt() * weight).view_as(x)
+            return torch.view_as_real(torch.complex(x[..., ::2], x[..., 1::2]) * turns[:, :, None]).flatten(3)
+
+        ready = (x.to(dtype)[:, order].transpose(1, 2) for x in (turned(q, weights[0]), turned(k, weights[1]), v))
+        out = single_softmax(*ready, mask, 64, group_size, compensation, exact, key_mask)
+        return out.transpose(1, 2)[:, order.argsort()]
+
+    pattern = Pattern(block_size=64, group_size=group_size, compensation=compensation)
+    tail = key_mask[:, masked:] if exact else None
+    for backend in ("triton", "torch"):
+        arguments = order if is_reordered else None, BlockMask(pack_bits(mask)), pattern, exact, tail, backend
+        assert_as_good_as(attend_projections(given, *arguments), expected(dtype), expected(torch.float64))
+
+
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES)
+@pytest.mark.parametrize(
+    ("tokens", "exact_tokens", "head_size", "block_size", "compensation"),
+    [(333, 0, 128, 128, "disjoint"), (300, 45, 64, 64, "paper"), (200, 0, 64, 64, "none")],
+)
+def test_8_bit_products_match_the_pytorch_path_and_an_offset_of_the_keys_costs_nothing(
+    dtype, tokens, exact_tokens, head_size, block_size, compensation
+):
+    q, k, v = inputs(tokens, head_size, dtype)
+    k[..., :4] += 40
+    mask = random_mask(2, 2, blocks=math.ceil((tokens - exact_tokens) / block_size), device=DEVICE)
+    options = {"exact_tokens": exact_tokens, "key_mask": padding("tail" if exact_tokens else None, tokens)}
+    arguments = mask, block_size, 16, compensation
+    found = hybrid_attention(q, k, v, *arguments, **options, int8_qk=True, backend="triton")
+    wide = q.double(), k.double(), v.double()
+    rounded, exact = (
+        hybrid_attention(*wide, *arguments, **options, int8_qk=True),
+        single_softmax(*wide, *arguments, **options),
+    )
+    assert 1e-3 < error(rounded, exact) < 0.02
+    assert error(found, rounded) < 0.3 * error(rounded, exact) + torch.finfo(dtype).eps
+
+
+def test_the_schedule_has_every_row_once_and_starts_a_long_row_early():
+    mask = torch.eye(40, dtype=torch.bool).repeat(1, 3, 1, 1)
+    mask[0, 2, 39] = True
+    schedule = BlockMask(pack_bits(mask)).schedule.tolist()
+    assert sorted(schedule) == list(range(120))
+    assert schedule[:80] == list(range(80))
+    assert schedule.index(119) < 110
 
 
 def test_paper_groups_may_straddle_blocks():

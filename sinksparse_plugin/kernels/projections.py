@@ -1,0 +1,110 @@
+"""All that lies between a layer's projections and its attention: the norms, rotary position, the order and the pooling.
+
+Bound by memory: it reads and writes each tensor once. A program takes one group's tokens of the queries, the keys or
+the values, head by head, so that it loads their angles once. A norm over all heads reads them twice, from the cache.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sinksparse_plugin.kernels.pooling import Pooled, count_groups
+from sinksparse_plugin.ops.projections import Projections
+
+POOLED_SIZES = (16, 32, 64)  # A group of another size is no good tile, and is left to the pooling kernel.
+_LAUNCH = {"STAGES": 3, "num_warps": 4}
+
+
+@triton.jit
+def _prepare(
+    x, strides, weight, cos, sin, angle_strides, order, out, pooled, heads, tokens, masked, groups, eps,
+    HEAD: tl.constexpr, TILE: tl.constexpr, ALL_HEADS: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    group, batch, coordinate = tl.program_id(0), tl.program_id(2).to(tl.int64), tl.arange(0, HEAD)
+    position = group * TILE + tl.arange(0, TILE)[:, None]
+    source = tl.minimum(position, tokens - 1).to(tl.int64)
+    if order is not None:
+        source = tl.load(order + source)
+    x += batch * strides[0] + source * strides[1] + coordinate[None, :]
+    if cos is not None:
+        angles = batch * angle_strides[0] + source * angle_strides[1] + tl.arange(0, HEAD // 2) * angle_strides[2]
+        own_cos, own_sin = tl.load(cos + angles).to(tl.float32), tl.load(sin + angles).to(tl.float32)
+    if weight is not None and ALL_HEADS:
+        squares = tl.zeros([TILE, HEAD], tl.float32)
+        for head in tl.range(heads, loop_unroll_factor=4):
+            own = tl.load(x + head * HEAD).to(tl.float32)
+            squares += own * own
+        gain = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / (heads * HEAD) + eps)
+
+    for head in tl.range(heads, num_stages=STAGES):
+        own = tl.load(x + head * HEAD).to(tl.float32)
+        if weight is not None:
+            if ALL_HEADS:
+                own *= gain * tl.load(weight + head * HEAD + coordinate[None, :])
+            else:
+                own *= tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / HEAD + eps) * tl.load(
+                    weight + coordinate[None, :]
+                )
+        if cos is not None:
+            real, imaginary = own.reshape(TILE, HEAD // 2, 2).split()
+            own = tl.join(real * own_cos - imaginary * own_sin, real * own_sin + imaginary * own_cos).reshape(
+                TILE, HEAD
+            )
+        tl.store(
+            out + ((batch * heads + head) * tokens + position) * HEAD + coordinate[None, :], own, position < tokens
+        )
+        if pooled is not None:
+            mean = tl.sum(tl.where(position < masked, own, 0.0), 0) / tl.minimum(
+                tl.maximum(masked - group * TILE, 1), TILE
+            )
+            tl.store(pooled + ((batch * heads + head) * groups + group) * HEAD + coordinate, mean, group < groups)
+
+
+@triton.jit(do_not_specialize=["tokens", "masked"])
+def _projections_kernel(
+    q, k, v, q_strides, k_strides, v_strides, q_weight, k_weight, cos, sin, angle_strides, order,
+    out_q, out_k, out_v, pooled_k, pooled_v, log2_counts, heads, tokens, masked, groups, eps,
+    HEAD: tl.constexpr, TILE: tl.constexpr, ALL_HEADS: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    if tl.program_id(1) == 0:
+        _prepare(
+            k, k_strides, k_weight, cos, sin, angle_strides, order, out_k, pooled_k, heads, tokens, masked, groups, eps,
+            HEAD, TILE, ALL_HEADS, STAGES,
+        )  # fmt: skip
+    elif tl.program_id(1) == 1:
+        _prepare(
+            q, q_strides, q_weight, cos, sin, angle_strides, order, out_q, None, heads, tokens, masked, groups, eps,
+            HEAD, TILE, ALL_HEADS, STAGES,
+        )  # fmt: skip
+    else:
+        _prepare(
+            v, v_strides, None, None, None, angle_strides, order, out_v, pooled_v, heads, tokens, masked, groups, eps,
+            HEAD, TILE, ALL_HEADS, STAGES,
+        )  # fmt: skip
+        if log2_counts is not None:
+            count = tl.minimum(masked - tl.program_id(0) * TILE, TILE).to(tl.float32)
+            log2 = tl.where(count > 0, tl.log2(tl.maximum(count, 1.0)), float("-inf"))
+            tl.store(log2_counts + tl.program_id(2) * groups + tl.program_id(0), log2, tl.program_id(0) < groups)
+
+
+def prepare(
+    given: Projections, order: Tensor | None, masked: int, group_size: int | None
+) -> tuple[Tensor, Tensor, Tensor, Pooled | None]:
+    """Queries, keys and values (batch, heads, tokens, head size), and the first `masked` tokens' groups if asked."""
+    batch, tokens, heads, size = given.v.shape
+    q, k, v = (x if x.stride()[2:] == (size, 1) else x.contiguous() for x in given[:3])
+    cos, sin = (x.expand(batch, -1, -1) for x in (given.cos, given.sin))
+    if cos.stride() != sin.stride():
+        cos, sin = cos.contiguous(), sin.contiguous()
+    out_q, out_k, out_v = (v.new_empty(batch, heads, tokens, size) for _ in range(3))
+    tile, groups = group_size or 32, count_groups(masked, group_size) if group_size else 0
+    pooled = Pooled.empty(out_k, groups) if groups else None
+    with torch.cuda.device_of(v):
+        _projections_kernel[max(triton.cdiv(tokens, tile), groups), 3, batch](
+            q, k, v, q.stride()[:2], k.stride()[:2], v.stride()[:2], given.q_weight, given.k_weight,
+            cos, sin, cos.stride(), order, out_q, out_k, out_v, *pooled or (None,) * 3,
+            heads, tokens, masked, groups, given.eps,
+            HEAD=size, TILE=tile, ALL_HEADS=given.q_weight is not None and len(given.q_weight) > size, **_LAUNCH,
+        )  # fmt: skip
+    return out_q, out_k, out_v, pooled
