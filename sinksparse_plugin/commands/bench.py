@@ -61,12 +61,8 @@ def _common_cells(timing: OperatorTiming | TransformerTiming) -> dict[str, str]:
 
 def _operator_row(timing: OperatorTiming) -> dict[str, str]:
     times = {f"{name} ms": f"{time:.2f}" for name, time in timing.milliseconds.items()}
-    return {
-        **_common_cells(timing),
-        **times,
-        "speed-up": f"{timing.speed_up:.2f}×",
-        "TFLOP/s": f"{timing.teraflops:.3g}",
-    }
+    ratios = {f"{name}, speed-up": f"{ratio:.2f}×" for name, ratio in timing.speed_ups.items()}
+    return {**_common_cells(timing), **times, **ratios, "TFLOP/s": f"{timing.teraflops:.3g}"}
 
 
 def _transformer_row(timing: TransformerTiming) -> dict[str, str]:

@@ -21,7 +21,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sinksparse_plugin.kernels import tiles
-from sinksparse_plugin.kernels.block_lists import is_kept, list_blocks
+from sinksparse_plugin.kernels.block_lists import disjoint_biases, is_kept, list_blocks
 from sinksparse_plugin.kernels.pooling import Pooled, pool, real_keys
 from sinksparse_plugin.kernels.rounding import KEY_TILE, round_rows
 from sinksparse_plugin.ops.block_mask import BlockMask
@@ -69,10 +69,10 @@ def _accumulate(out, total, peak, q, k, steps, v, batch, head, start, scale, bia
 
 @triton.jit(do_not_specialize=["tokens", "masked", "mask_start", "heads", "heads_per_mask", "exact_programs", "rows"])
 def _attention_kernel(
-    q, k, v, pooled_k, pooled_v, log2_counts, query_steps, steps, pooled_steps, bits, lists, counts, schedule,
+    q, k, v, pooled_k, pooled_v, biases, query_steps, steps, pooled_steps, bits, lists, counts, schedule,
     key_mask, places, result, out_of_range, heads, heads_per_mask, exact_programs, rows, groups,
     tokens, masked, mask_start, scale,
-    BLOCK: tl.constexpr, GROUP: tl.constexpr, COMPENSATION: tl.constexpr, HEAD: tl.constexpr, PASS: tl.constexpr,
+    BLOCK: tl.constexpr, COMPENSATION: tl.constexpr, HEAD: tl.constexpr, PASS: tl.constexpr,
     HAS_MASK: tl.constexpr, MASK_IN_BLOCKS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     program = tl.program_id(0)
@@ -125,14 +125,11 @@ def _attention_kernel(
         )
 
     if COMPENSATION != "none":
-        pools_nothing = is_exact
+        pools_nothing, bias_row = is_exact, batch
         if COMPENSATION == "disjoint":
-            pools_nothing |= keeps_last_block & (kept == masked // BLOCK)
+            pools_nothing, bias_row = is_exact | (keeps_last_block & (kept == masked // BLOCK)), place
         for start in range(0, tl.where(pools_nothing, 0, groups), KEYS):
-            log2 = tl.load(log2_counts + batch * groups + start + lanes)
-            if COMPENSATION == "disjoint":
-                block = (start + lanes) // (BLOCK // GROUP)
-                log2 = tl.where(is_kept(row_bits, block, block < blocks) != 0, -math.inf, log2)
+            log2 = tl.load(biases + bias_row.to(tl.int64) * groups + start + lanes)
             out, total, peak = _accumulate(
                 out, total, peak, queries, pooled_k, pooled_steps, pooled_v, batch, head, start, scale, log2, PASS
             )
@@ -174,7 +171,9 @@ def hybrid_attention_triton(
         lists, counts = list_blocks(mask.bits, masked // pattern.block_size)
         if pooled is None and pattern.compensation != "none":
             pooled = pool(k, v, key_mask, masked, pattern.group_size)
-        pooled_k, pooled_v, log2_counts = pooled or (k, v, None)
+        pooled_k, pooled_v, biases = pooled or (k, v, None)
+        if pooled and pattern.compensation == "disjoint":
+            biases = disjoint_biases(mask.bits, pooled.log2_counts, pattern.block_size // pattern.group_size)
         query_steps = steps = pooled_steps = None
         if pattern.int8_qk:
             centre = key_centre(k).contiguous()
@@ -188,10 +187,10 @@ def hybrid_attention_triton(
             (_tuned_kernel if is_tuned else _attention_kernel)[grid](
                 tiles.row_descriptor(q, pattern.block_size),
                 *(tiles.row_descriptor(x, tile.kwargs["KEYS"]) for x in (k, v, pooled_k, pooled_v)),
-                log2_counts, query_steps, steps, pooled_steps, mask.bits, lists, counts, mask.schedule, key_mask,
+                biases, query_steps, steps, pooled_steps, mask.bits, lists, counts, mask.schedule, key_mask,
                 places, result, out_of_range, heads, heads if masks > 1 else 0, exact_programs, masks * heads * blocks,
                 pooled_k.shape[2] if pooled else 0, tokens, masked, mask_start, math.log2(math.e) / math.sqrt(size),
-                BLOCK=pattern.block_size, GROUP=pattern.group_size, COMPENSATION=pattern.compensation, HEAD=size,
+                BLOCK=pattern.block_size, COMPENSATION=pattern.compensation, HEAD=size,
                 PASS=softmax_pass, HAS_MASK=key_mask is not None, MASK_IN_BLOCKS=mask_start < masked,
                 **{} if is_tuned else tile.all_kwargs(),
             )  # fmt: skip

@@ -1,7 +1,7 @@
-"""Lists of kept key blocks, made from the mask's bits at each call.
+"""Lists of kept key blocks, and each row's biases of the pooled groups, made from the mask's bits at each call.
 
 A whole model's lists would be five times the size of its bits, and one layer's take microseconds to make.
-A program lists one row.
+A program takes one row.
 """
 
 import torch
@@ -38,3 +38,28 @@ def list_blocks(bits: Tensor, whole_blocks: int) -> tuple[Tensor, Tensor]:
     width = max(triton.next_power_of_2(blocks), 32)
     _list_kernel[blocks + 1, masks * heads](bits, lists, counts, blocks, whole_blocks, WIDTH=width, num_warps=1)
     return lists, counts
+
+
+@triton.jit(do_not_specialize=["blocks", "heads_per_mask"])
+def _bias_kernel(bits, log2_counts, biases, blocks, heads_per_mask, groups, GROUPS: tl.constexpr, WIDTH: tl.constexpr):
+    row, head, batch = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
+    row_bits = bits + ((batch * heads_per_mask + head) * blocks + row) * tl.cdiv(blocks, 8)
+    biases += ((batch * tl.num_programs(1) + head) * blocks + row) * groups
+    for start in range(0, groups, WIDTH):
+        group = start + tl.arange(0, WIDTH)
+        is_dropped = is_kept(row_bits, group // GROUPS, group // GROUPS < blocks) == 0
+        log2 = tl.load(log2_counts + batch * groups + group, group < groups)
+        tl.store(biases + group, tl.where(is_dropped, log2, float("-inf")), group < groups)
+
+
+def disjoint_biases(bits: Tensor, log2_counts: Tensor, groups_in_block: int) -> Tensor:
+    """(batch, heads, blocks, groups): each group's log2 count, or -inf where the row keeps its block.
+
+    Working this out in the attention kernel would make its pooled loop a quarter longer.
+    """
+    (masks, heads, blocks, _), (batch, groups) = bits.shape, log2_counts.shape
+    biases = log2_counts.new_empty(batch, heads, blocks, groups)
+    _bias_kernel[blocks, heads, batch](
+        bits, log2_counts, biases, blocks, heads if masks > 1 else 0, groups, GROUPS=groups_in_block, WIDTH=512
+    )
+    return biases

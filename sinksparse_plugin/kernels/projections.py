@@ -13,13 +13,13 @@ from sinksparse_plugin.kernels.pooling import Pooled, count_groups
 from sinksparse_plugin.ops.projections import Projections
 
 POOLED_SIZES = (16, 32, 64)  # A group of another size is no good tile, and is left to the pooling kernel.
-_LAUNCH = {"STAGES": 3, "num_warps": 4}
+_LAUNCH = {"num_warps": 4}
 
 
 @triton.jit
 def _prepare(
     x, strides, weight, cos, sin, angle_strides, order, out, pooled, heads, tokens, masked, groups, eps,
-    HEAD: tl.constexpr, TILE: tl.constexpr, ALL_HEADS: tl.constexpr, STAGES: tl.constexpr,
+    HEAD: tl.constexpr, TILE: tl.constexpr, ALL_HEADS: tl.constexpr,
 ):  # fmt: skip
     group, batch, coordinate = tl.program_id(0), tl.program_id(2).to(tl.int64), tl.arange(0, HEAD)
     position = group * TILE + tl.arange(0, TILE)[:, None]
@@ -37,8 +37,9 @@ def _prepare(
             squares += own * own
         gain = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / (heads * HEAD) + eps)
 
-    for head in tl.range(heads, num_stages=STAGES):
-        own = tl.load(x + head * HEAD).to(tl.float32)
+    following = tl.load(x)  # Triton's own pipelining takes a layout that makes the sums far dearer.
+    for head in tl.range(heads, num_stages=1):
+        own, following = following.to(tl.float32), tl.load(x + (head + 1) * HEAD, head + 1 < heads)
         if weight is not None:
             if ALL_HEADS:
                 own *= gain * tl.load(weight + head * HEAD + coordinate[None, :])
@@ -65,22 +66,22 @@ def _prepare(
 def _projections_kernel(
     q, k, v, q_strides, k_strides, v_strides, q_weight, k_weight, cos, sin, angle_strides, order,
     out_q, out_k, out_v, pooled_k, pooled_v, log2_counts, heads, tokens, masked, groups, eps,
-    HEAD: tl.constexpr, TILE: tl.constexpr, ALL_HEADS: tl.constexpr, STAGES: tl.constexpr,
+    HEAD: tl.constexpr, TILE: tl.constexpr, ALL_HEADS: tl.constexpr,
 ):  # fmt: skip
     if tl.program_id(1) == 0:
         _prepare(
             k, k_strides, k_weight, cos, sin, angle_strides, order, out_k, pooled_k, heads, tokens, masked, groups, eps,
-            HEAD, TILE, ALL_HEADS, STAGES,
+            HEAD, TILE, ALL_HEADS,
         )  # fmt: skip
     elif tl.program_id(1) == 1:
         _prepare(
             q, q_strides, q_weight, cos, sin, angle_strides, order, out_q, None, heads, tokens, masked, groups, eps,
-            HEAD, TILE, ALL_HEADS, STAGES,
+            HEAD, TILE, ALL_HEADS,
         )  # fmt: skip
     else:
         _prepare(
             v, v_strides, None, None, None, angle_strides, order, out_v, pooled_v, heads, tokens, masked, groups, eps,
-            HEAD, TILE, ALL_HEADS, STAGES,
+            HEAD, TILE, ALL_HEADS,
         )  # fmt: skip
         if log2_counts is not None:
             count = tl.minimum(masked - tl.program_id(0) * TILE, TILE).to(tl.float32)

@@ -72,18 +72,33 @@ def _hybrid_attention(
     packed = BlockMask(pack_bits(mask.to(q.device)).expand(leading[0], q.shape[1], -1, -1))
     chosen, _ = choose_backend(cast(Backend, backend), q, k, v, obstacle=block_obstacle(block_size))
     key_mask = key_mask if key_mask is None else key_mask.to(q.device)
-    if chosen == "triton":
-        from sinksparse_plugin.kernels.attention import hybrid_attention_triton
-
-        return hybrid_attention_triton(q, k, v, packed, pattern, exact_tokens, key_mask)
-    out = hybrid_attention_torch(q, k, v, packed.unpacked(), pattern, exact_tokens, key_mask)
-    return out.transpose(1, 2).to(q.dtype).contiguous()
+    return attend(q, k, v, packed, pattern, exact_tokens, key_mask, chosen).contiguous()
 
 
 _operator = torch.library.custom_op(
     "sinksparse::hybrid_attention", _hybrid_attention, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
 )
 _operator.register_fake(lambda q, *others: q.new_empty(q.transpose(1, 2).shape))
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: BlockMask,
+    pattern: Pattern,
+    exact_tokens: int,
+    key_mask: Tensor | None,
+    backend: Backend,
+    places: Tensor | None = None,
+) -> Tensor:
+    """On checked inputs: (batch, tokens, heads, head size), with the tokens at their `places`."""
+    if backend == "triton":
+        from sinksparse_plugin.kernels.attention import hybrid_attention_triton
+
+        return hybrid_attention_triton(q, k, v, mask, pattern, exact_tokens, key_mask, places)
+    out = hybrid_attention_torch(q, k, v, mask.unpacked(), pattern, exact_tokens, key_mask).transpose(1, 2).to(q.dtype)
+    return out if places is None else out.new_empty(out.shape).index_copy_(1, places, out)
 
 
 def attend_projections(
@@ -103,10 +118,9 @@ def attend_projections(
         from sinksparse_plugin.kernels.attention import hybrid_attention_triton
         from sinksparse_plugin.kernels.projections import POOLED_SIZES, prepare
 
-        pools = pattern.compensation != "none" and pattern.group_size in POOLED_SIZES
-        q, k, v, pooled = prepare(given, order, given.v.shape[1] - exact_tokens, pattern.group_size if pools else None)
+        group_size = (
+            pattern.group_size if pattern.compensation != "none" and pattern.group_size in POOLED_SIZES else None
+        )
+        q, k, v, pooled = prepare(given, order, given.v.shape[1] - exact_tokens, group_size)
         return hybrid_attention_triton(q, k, v, mask, pattern, exact_tokens, key_mask, order, pooled)
-    out = hybrid_attention_torch(*given.prepared(order), mask.unpacked(), pattern, exact_tokens, key_mask).transpose(
-        1, 2
-    )
-    return out if order is None else out.new_empty(out.shape).index_copy_(1, order, out)
+    return attend(*given.prepared(order), mask, pattern, exact_tokens, key_mask, backend, order)

@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask as FlexMask
 from torch.nn.attention.flex_attention import flex_attention
 
-from sinksparse_plugin.ops.attention import attend_projections, hybrid_attention
+from sinksparse_plugin.ops.attention import attend, attend_projections, hybrid_attention
 from sinksparse_plugin.ops.block_mask import BlockMask
 from sinksparse_plugin.ops.blocks import block_obstacle, count_blocks
 from sinksparse_plugin.ops.projections import Projections
@@ -23,6 +23,7 @@ from sinksparse_plugin.timing.shapes import Shape
 from sparseattn_core.backends import choose_backend
 from sparseattn_core.devices import median_seconds, require_close
 
+_OURS = ("ours", "fused")
 _CHECKED = [0, -1]  # The heads that are compared with the PyTorch path.
 
 
@@ -33,7 +34,7 @@ class OperatorTiming:
     density: float
     relative_error: float  # Against the PyTorch path in float32.
     milliseconds: dict[str, float]
-    speed_up: float  # Over the fastest dense back end.
+    speed_ups: dict[str, float]  # Over the fastest dense back end.
     teraflops: float  # Of the kept blocks and the pooled groups.
 
 
@@ -41,9 +42,10 @@ class OperatorTiming:
 def time_operator(
     shape: Shape, settings: Settings, density: float, device: torch.device, dtype: torch.dtype
 ) -> OperatorTiming:
-    """Ours starts from the projections: the rotary position, the order, the pooling and the block lists all count.
+    """Like the others, "ours" is given its inputs ready. Its pooling, its lists and putting its output back in the
+    model's order all count. "fused" starts from the projections, so the rotary position and the order count too.
 
-    The others are given their inputs ready. Like FlexAttention's lists, a mask's schedule is made once, beforehand.
+    Like FlexAttention's lists, a mask's schedule is made once, beforehand.
     """
     q, k, v = torch.randn(3, 1, shape.tokens, shape.heads, shape.head_size, device=device, dtype=dtype)
     angles = 2 * math.pi * torch.rand(1, shape.tokens, shape.head_size // 2, device=device)
@@ -65,9 +67,10 @@ def time_operator(
     if backend == "triton":
         contenders["flex"] = _flex(ready, kept, settings.block_size, exact)
         require_close(contenders["flex"]()[:, _CHECKED], reference("none"), "FlexAttention")
-    contenders["ours"] = partial(attend_projections, given, order, mask, settings, exact, None, backend)
-    found = contenders["ours"]()[:, slice(None) if order is None else order].transpose(1, 2)
-    error = require_close(found[:, _CHECKED], reference(settings.compensation), "The operator")
+    contenders["ours"] = partial(attend, *ready, mask, settings, exact, None, backend, order)
+    contenders["fused"] = partial(attend_projections, given, order, mask, settings, exact, None, backend)
+    expected, back = reference(settings.compensation).transpose(1, 2), slice(None) if order is None else order
+    error = max(require_close(contenders[name]()[:, back][:, :, _CHECKED], expected, name) for name in _OURS)
 
     seconds = median_seconds(contenders, device, rounds=5, calls=min(max(2**36 // (shape.heads * masked**2), 1), 5))
     pooled = 0 if settings.compensation == "none" else 1 / settings.group_size
@@ -78,7 +81,7 @@ def time_operator(
         density=kept.float().mean().item(),
         relative_error=error,
         milliseconds={name: 1e3 * time for name, time in seconds.items()},
-        speed_up=min(seconds[name] for name in dense) / seconds["ours"],
+        speed_ups={name: min(map(seconds.__getitem__, dense)) / seconds[name] for name in _OURS},
         teraflops=4 * shape.heads * shape.head_size * pairs / seconds["ours"] / 1e12,
     )
 

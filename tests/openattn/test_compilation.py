@@ -23,7 +23,10 @@ def launch_all(capability):
     join.move_members_triton(index, index.starts, 4000)
     step.step_triton(decoder.query, decoder.scale, *state, decoder.usage, proxies=True)
 
-    decoder = Decoder(decoder.q, decoder.k, decoder.v, 2600, 0.99, preset="default")
+    options = {"preset": "default", "lloyd_rounds": 0}  # At this length it has the most clusters.
+    decoder = Decoder.random(
+        26_001, 26_000, 0.1, batch=1, kv_heads=1, group=4, size=128, to=[torch.bfloat16], **options
+    )
     decoder.step()
     join_triton(decoder.rows, decoder.layer.index, lag=0)
     step_triton(decoder.query, decoder.scale, decoder.rows, decoder.layer.index, decoder.usage, decoder.settings)

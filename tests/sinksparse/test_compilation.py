@@ -40,6 +40,6 @@ def launch_all(capability):
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_the_kernels_compile_and_fit_shared_memory_at_every_tile(capability):
     shared = shared_bytes_by_kernel("tests.sinksparse.test_compilation", capability)
-    names = "attention", "error", "list", "mass", "pool", "projections", "round"
+    names = "attention", "bias", "error", "list", "mass", "pool", "projections", "round"
     assert shared.keys() == {f"_{name}_kernel" for name in names}
     assert max(shared.values()) <= SHARED_BYTES[capability]

@@ -27,7 +27,7 @@ from openattn_plugin.kernels.two_level.summaries import CLUSTER_TILE
 from openattn_plugin.ops.two_level import codebook, selection
 
 _LEAST_SPREAD, _STRAYS = tl.constexpr(selection.LEAST_SPREAD), tl.constexpr(codebook.STRAYS)
-_PAGES, _MOST_PARTS = tl.constexpr(4096), tl.constexpr(16)
+_PAGES, _RIVALS, _MOST_PARTS = tl.constexpr(4096), tl.constexpr(32), tl.constexpr(16)
 
 
 @triton.jit
@@ -71,7 +71,11 @@ def open_kernel(
     allowance = tl.minimum(tl.maximum(allowance, 0), most_chosen)
     margins = means + (tl.log(tl.maximum(allowance, 1).to(tl.float32)) - normaliser)[None, :]
     near = tl.where(cluster == _STRAYS, float("inf"), tl.max(margins / (spreads + _LEAST_SPREAD), 1))
-    before = tl.sum(tl.where(near[:, None] > near[None, :], count[:, None], 0), 0)
+    befores = tl.zeros([_RIVALS, CLUSTERS], tl.int32)
+    for start in range(0, CLUSTERS, _RIVALS):  # All pairs at once would not fit the registers.
+        rival = start + tl.arange(0, _RIVALS)
+        befores += tl.where(tl.gather(near, rival, 0)[:, None] > near[None, :], tl.gather(count, rival, 0)[:, None], 0)
+    before = tl.sum(befores, 0)
     is_open = ((near > -sigmas) & (before + count / 2 < most_opened * real)) | (before < 2 * allowance)
 
     found = 0

@@ -20,7 +20,7 @@ from openattn_plugin.ops.two_level.index import PagedIndex
 _LEAST_LANES = 4
 _SUMMARIES = {"num_warps": 4}
 _OPEN = {"THREADS": 256, "num_warps": 8}
-_SCAN, _SCAN_PROGRAMS = {"PAGES": 4, "STAGES": 1, "num_warps": 4}, 4096
+_SCAN, _SCAN_PROGRAMS = {"PAGES": 4, "STAGES": 3, "num_warps": 4}, 4096
 _READ = {"SPAN": 1024, "LONG_SPAN": 4096, "ROWS": 32, "THREADS": 128, "num_warps": 4}
 
 

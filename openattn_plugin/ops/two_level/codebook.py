@@ -1,5 +1,6 @@
 """Clusters that a KV head's queries share, and the 4-bit codes of keys less their cluster's centre."""
 
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -58,9 +59,8 @@ class SharedCodebook(Codebook):
         values, vectors = leading_eigenpairs(moments, DIRECTIONS)
         self.weights[sequence] = weights = moments.diagonal(dim1=1, dim2=2).clamp(min=_LEAST_WEIGHT**2).sqrt()
         self.directions[sequence] = directions = vectors * values[:, None] ** 0.25
-        if len(rows) > _SAMPLE_ROWS:  # Not by a stride, which a table's period could match.
-            sample = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0), device="cpu")
-            rows = rows[sample[:_SAMPLE_ROWS].sort().values.to(rows.device)]
+        if len(rows) > _SAMPLE_ROWS:
+            rows = rows[_sample(len(rows), rows.device)]
         keys = wide(keys[:, rows])
         mean = keys.mean(1, keepdim=True)
         points = _points(keys - mean, weights, directions)
@@ -72,6 +72,13 @@ class SharedCodebook(Codebook):
         centres = mean + centroids[..., : keys.shape[-1]] / weights[:, None].sqrt()
         self.centres[sequence, :, :clusters] = torch.cat([mean, centres], dim=1)
         self.reaches[sequence, :, 1:clusters] = _REACH * sums[..., 0] / counts.clamp(min=1)
+
+
+@functools.lru_cache(maxsize=16)  # Every layer asks for the same.
+def _sample(rows: int, device: torch.device) -> Tensor:
+    """Not by a stride, which a table's period could match."""
+    shuffled = torch.randperm(rows, generator=torch.Generator().manual_seed(0), device="cpu")
+    return shuffled[:_SAMPLE_ROWS].sort().values.to(device)
 
 
 def _points(keys: Tensor, weights: Tensor, directions: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from openattn_plugin.ops.settings import Settings
 from openattn_plugin.ops.state import lasting, wide
 from openattn_plugin.ops.two_level.attention import attend_torch
 from openattn_plugin.ops.two_level.codebook import DIRECTIONS, SharedCodebook, encode
-from openattn_plugin.ops.two_level.pages import FILL_BITS, PAGE_ROWS, count_strata, place_in_page
+from openattn_plugin.ops.two_level.pages import FILL_BITS, PAGE_ROWS, count_strata, place_in_page, rank_in_page
 from openattn_plugin.ops.usage import Heads
 from sparseattn_core.backends import Backend
 
@@ -53,8 +53,8 @@ class PagedIndex(Index):
             first_ranks = (page - (ends - spans).gather(-1, owners)) * PAGE_ROWS
             fills = (counts.gather(-1, owners) - first_ranks).clamp(0, PAGE_ROWS)
 
-            # The rank that lands in each place of a page. Places that are not filled get some other row, unseen.
-            landing = place_in_page(torch.arange(PAGE_ROWS, device=ends.device), owners[..., None]).argsort()
+            # Places that are not filled get some other row, unseen.
+            landing = rank_in_page(torch.arange(PAGE_ROWS, device=ends.device), owners[..., None])
             ranks = (starts.gather(-1, owners) + first_ranks)[..., None] + landing
             positions = order.gather(-1, ranks.flatten(2).clamp_(max=storage.capacity - 1))
             sources = positions.long()

@@ -32,5 +32,9 @@ def place_in_page(rank: Tensor, cluster: Tensor) -> Tensor:
     return _reverse_bits(rank + cluster)
 
 
+def rank_in_page(place: Tensor, cluster: Tensor) -> Tensor:
+    return (_reverse_bits(place) - cluster) % PAGE_ROWS
+
+
 def is_filled(place: Tensor, record: Tensor) -> Tensor:
-    return (_reverse_bits(place) - (record >> FILL_BITS)) % PAGE_ROWS < record % 2**FILL_BITS
+    return rank_in_page(place, record >> FILL_BITS) < record % 2**FILL_BITS
