@@ -55,7 +55,7 @@ class _RivalStepper(Stepper):
         self.tally.count_sparse(q, storage.keys, "torch", None)
         ranks = self.rank(grouped, storage.in_use()[0].float()).clone()
         ranks[..., :_SINK] = ranks[..., -_RECENT:] = math.inf
-        rows = ranks.topk(int(self._budget * storage.length), sorted=False).indices
+        rows = ranks.topk(int(self.budget * storage.length), sorted=False).indices
         weights = (grouped @ gather_rows(storage.keys, rows).mT).softmax(-1)
         return (weights @ gather_rows(storage.values, rows)).flatten(1, 2).to(q.dtype)
 

@@ -58,7 +58,7 @@ class OpenAttentionCache(Cache):
             self.ledger.append(torch.full_like(key_states[:, 0, :, 0], UNKNOWN_TOKEN, dtype=torch.int64), None)
         return super().update(key_states, value_states, layer_idx, *args, **kwargs)
 
-    def plan(self, real_rows: list[int], budget: float, settings: Settings) -> Plan:
+    def plan(self, real_rows: list[int], budget: float | None, settings: Settings) -> Plan:
         pairs = zip(real_rows, self.prompt_rows or real_rows, strict=True)
         return Plan(settings, tuple(choose_layout(rows, prompt_rows, budget, settings) for rows, prompt_rows in pairs))
 

@@ -105,7 +105,8 @@ def apply(
 
     Args:
         model: A transformers Llama, Mistral, Qwen2 or Qwen3.
-        budget: The share of the cached rows that a query reads. With none, 5%, and dense where that would be slower.
+        budget: The share of the cached rows that a query reads. With none, a safe one for the length, and dense
+            where that would be slower.
         geometry: A `Geometry`, a path, or `hf://owner/repo/file`. With none, the prompt's own queries stand for it.
         preset: "default" or "paper".
         backend: "auto" takes the Triton kernels wherever they can run. "triton" raises where they can't.

@@ -21,7 +21,6 @@ from sparseattn_core.backends import Backend, choose_backend
 from sparseattn_core.errors import UnsupportedError
 from sparseattn_core.fingerprint import Fingerprint
 
-AUTOMATIC_BUDGET = 0.05
 # Of one layer's keys and values. Up to here an eager step takes the host longer to launch than dense attention takes
 # the GPU to read: see benchmarks/openattn_eager.py.
 _BREAK_EVEN_BYTES = 8 * 2**30
@@ -81,15 +80,11 @@ class Stepper:
         if reason := self._reason_for_dense(cache, keywords):
             return partial(self._dense, reason)
         context, reason = self.context(cache)
-        contexts = [context] if is_decoding else _token_contexts(cache, context, token_ids.shape[1], self._budget)
+        contexts = [context] if is_decoding else _token_contexts(cache, context, token_ids.shape[1], self.budget)
         if all(layout == READ_ALL for layout in context.plan.layouts):
             return partial(self._dense, "the context is too short for the budget")
         keywords["attention_mask"] = None  # The ledger has it, and transformers would wait for the device to read it.
         return partial(self._sparse, cache, contexts, reason)
-
-    @property
-    def _budget(self) -> float:
-        return self.budget or AUTOMATIC_BUDGET
 
     def adopt(self, cache: OpenAttentionCache) -> None:
         """Check that a cache is this model's, and drop the rows of a call that was interrupted between layers."""
@@ -110,7 +105,7 @@ class Stepper:
             cache.use_geometry(self.geometry)
         backend, reason = self._choose_backend(cache)
         ledger = cache.ledger
-        plan = cache.plan(ledger.real_rows, self._budget, self.settings)
+        plan = cache.plan(ledger.real_rows, self.budget, self.settings)
         return Context(plan, ledger.is_real, ledger.real_rows, self.adapter.frequencies, backend), reason
 
     def _reason_for_dense(self, cache: OpenAttentionCache, keywords: dict[str, Any]) -> str | None:
@@ -160,7 +155,7 @@ class Stepper:
         return own.decode(q, scale, context, self.tally.count_sparse(q, own.storage.keys, context.backend, reason))
 
 
-def _token_contexts(cache: OpenAttentionCache, last: Context, tokens: int, budget: float) -> list[Context]:
+def _token_contexts(cache: OpenAttentionCache, last: Context, tokens: int, budget: float | None) -> list[Context]:
     """What each of the last `tokens` tokens would have had in a step of its own."""
     counts = cache.ledger.is_real[:, : cache.ledger.length].cumsum(-1)[:, -tokens:].T.tolist()
     return [last._replace(plan=cache.plan(rows, budget, last.plan.settings), real_rows=rows) for rows in counts]

@@ -9,7 +9,7 @@ from sparseattn_core import cli
 
 app = cli.make_app("Training-free sparse decoding for Llama models.")
 
-Budget = Annotated[float | None, Option(help="The share of rows to read. Default: 0.05, where that is faster.")]
+Budget = Annotated[float | None, Option(help="The share of rows to read. Default: a safe one, where that is faster.")]
 Preset = Annotated[Literal["default", "paper"] | None, Option(help="The method's settings as a whole.")]
 Presets = Annotated[list[str] | None, Option(help="default or paper; repeatable.")]
 GeometryFile = Annotated[str | None, Option(help="A file from `openattn calibrate`. Default: the recipe's, if any.")]
@@ -101,12 +101,14 @@ def evaluate(
     """Compare sparse decoding with dense: divergence on your texts, and accuracy on retrieval tasks."""
     from openattn_plugin.commands.evaluate import Evaluation, methods_of
     from openattn_plugin.commands.recipe import Recipe
+    from openattn_plugin.ops.layout import automatic_budget
 
     recipe = Recipe.choose(model, config, "openattn").with_options(geometry=geometry)
     evaluation = Evaluation(
         recipe, out, text or [], task or [], context, tokens, documents, questions, sparse_questions
     )
-    evaluation.run(methods_of(recipe, preset or [], budget or [], backend), device, force, json)
+    budgets = budget or [recipe.budget or automatic_budget(context)]
+    evaluation.run(methods_of(recipe, preset or [], budgets, backend), device, force, json)
 
 
 @app.command()

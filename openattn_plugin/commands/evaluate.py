@@ -20,7 +20,6 @@ from openattn_plugin.evaluation.plots import plot_quality
 from openattn_plugin.evaluation.summary import Measurement, summarise_answers, summarise_texts
 from openattn_plugin.evaluation.tasks import Case
 from openattn_plugin.inference import apply
-from openattn_plugin.steps import AUTOMATIC_BUDGET
 from sparseattn_core.backends import Backend
 from sparseattn_core.cli import print_records, progress_bars, say
 from sparseattn_core.devices import choose_device, describe
@@ -31,10 +30,10 @@ _TASK_SETS = {"hard": ruler.HARD, "ruler": ruler.TASKS}
 
 
 def methods_of(recipe: Recipe, presets: list[Any], budgets: list[float], backend: Backend) -> list[Method]:
-    """Each preset at each budget. Either may be left to the recipe."""
+    """Each preset at each budget. With no presets, the recipe's."""
     methods = []
     for preset in dict.fromkeys(presets or [None]):
-        for budget in dict.fromkeys(budgets or [recipe.budget or AUTOMATIC_BUDGET]):
+        for budget in dict.fromkeys(budgets):
             keywords = recipe.with_method(preset=preset).with_options(budget=budget).apply_keywords()
             geometry = keywords["geometry"] and hashlib.sha256(keywords["geometry"].moments.numpy()).hexdigest()
             settings = keywords | {"geometry": geometry, "backend": backend}

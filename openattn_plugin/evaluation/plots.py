@@ -28,7 +28,7 @@ def plot_quality(results: dict[str, Any]) -> Figure:
         axes.set(xlabel="bytes read, in 16 bits", xlim=(0, None))
         axes.xaxis.set_major_formatter(PercentFormatter(1))
         axes.legend()
-    figure.suptitle(f"{results['model']} at {results['context']:,} tokens, with 95% intervals", parse_math=False)
+    figure.suptitle(f"{results['model']}\n{results['context']:,} tokens, with 95% intervals", parse_math=False)
     return figure
 
 

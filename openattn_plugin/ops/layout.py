@@ -8,6 +8,8 @@ from openattn_plugin.ops.settings import Settings
 MILLION = 1_000_000
 _FEWEST_ROWS = 16  # A smaller allowance has no room for the sink, the recent rows and three clusters.
 _MOST_CLUSTERS = 256
+# The automatic budget: so many rows lost no answer that could be detected at 7,000 tokens, and never under this share.
+_SAFE_ROWS, _LEAST_AUTOMATIC = 700, 0.03
 
 
 class Layout(NamedTuple):
@@ -23,15 +25,24 @@ class Layout(NamedTuple):
 READ_ALL = Layout(MILLION, clusters=0, top=0, recent=1, sink=0, fitted_rows=0)
 
 
-def choose_layout(rows: int, prompt_rows: int, budget: float, settings: Settings) -> Layout:
+def automatic_budget(rows: int) -> float:
+    return min(max(_SAFE_ROWS / max(rows, 1), _LEAST_AUTOMATIC), 1)
+
+
+def _millionths(budget: float) -> int:
+    return max(round(budget * MILLION), 1)
+
+
+def choose_layout(rows: int, prompt_rows: int, budget: float | None, settings: Settings) -> Layout:
     """The layout of a sequence of `rows` real rows. It changes each time that the prompt has grown by half."""
-    millionths = max(round(budget * MILLION), 1)
-    fitted_rows = max(prompt_rows, math.ceil(_FEWEST_ROWS * MILLION / millionths))
+    fewest = 2 * _SAFE_ROWS if budget is None else math.ceil(_FEWEST_ROWS * MILLION / _millionths(budget))
+    fitted_rows = max(prompt_rows, fewest)
     if fitted_rows > max(rows, prompt_rows):
         return READ_ALL
     while fitted_rows * 3 // 2 <= rows:
         fitted_rows = fitted_rows * 3 // 2
 
+    millionths = _millionths(budget or automatic_budget(fitted_rows))
     allowance, edge = fitted_rows * millionths // MILLION, max(fitted_rows // 10_000, 1)
     if settings.search == "flat":
         # The authors have 64, 192, 192 and 256 clusters at allowances of 327, 983, 1,638 and 3,276 rows.

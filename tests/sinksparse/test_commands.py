@@ -54,7 +54,8 @@ def test_bad_input_is_one_line(tmp_path, monkeypatch, capsys, arguments, message
 def test_bench_gives_ratios_to_the_baseline_of_the_same_run(capsys):
     assert run_command(main, "bench", "--shape", "small-wan", "--part", "operator", "--device", "cpu", "--json") == 0
     (timing,) = json.loads(capsys.readouterr().out)["operator"]
-    assert timing["speed_up"] == pytest.approx(timing["milliseconds"]["flash"] / timing["milliseconds"]["ours"])
+    times = timing["milliseconds"]
+    assert timing["speed_ups"] == pytest.approx({name: times["flash"] / times[name] for name in ("ours", "fused")})
     assert timing["density"] == pytest.approx(0.3, abs=0.01)
 
 

@@ -61,3 +61,8 @@ def test_a_short_prompt_is_read_whole_until_the_answer_makes_it_long_enough():
     layouts = [choose_layout(rows, 5, 0.1, Settings.from_preset()) for rows in (159, 160, 239, 240)]
     assert layouts[0] == READ_ALL
     assert [layout.fitted_rows for layout in layouts[1:]] == [160, 160, 240]
+
+
+@pytest.mark.parametrize(("rows", "budget"), [(1399, 1), (1400, 0.5), (7000, 0.1), (14_000, 0.05), (10**6, 0.03)])
+def test_the_automatic_budget_is_700_rows_and_never_under_three_percent(rows, budget):
+    assert choose_layout(rows, rows, None, Settings.from_preset()).millionths == round(budget * 1e6)
