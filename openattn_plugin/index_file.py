@@ -50,7 +50,7 @@ class IndexHeader(Header):
             raise ValueError("its header disagrees on the number of sequences")
         if not all(0 <= rows <= self.tokens for layout in self.layouts or [] for rows in layout[1:5]):
             raise ValueError("a layout has more rows than the document")
-        if not all(isinstance(self.fingerprint.architecture.get(key), int) for key in _SIZES):
+        if not all(isinstance(size, int) and size > 0 for size in map(self.fingerprint.architecture.get, _SIZES)):
             raise ValueError("its fingerprint lacks the model's sizes")
         return self
 
@@ -96,9 +96,12 @@ class _Reader(NamedTuple):
     def damaged(self, problem: str) -> ArtifactError:
         return ArtifactError(f"{self.source} is damaged: {problem}. Copy it again, or index the document again.")
 
-    def take(self, name: str, shape: tuple[int, ...], like: Tensor) -> Tensor:
+    def require(self, name: str, shape: tuple[int, ...]) -> None:
         if name not in self.file.keys() or self.file.get_slice(name).get_shape() != list(shape):  # noqa: SIM118
             raise self.damaged(f"it has no {name} of shape {list(shape)}")
+
+    def take(self, name: str, shape: tuple[int, ...], like: Tensor) -> Tensor:
+        self.require(name, shape)
         tensor = self.file.get_tensor(name).to(like, copy=True)  # So that it doesn't change with the mapped file.
         if not tensor.isfinite().all():
             raise self.damaged(f"{name} is not finite in {like.dtype}")
@@ -138,6 +141,15 @@ def load_index(source: str | Path, adapter: Adapter) -> Contents:
         layers = [reader.layer(n, empty_like_output(block.input_layernorm)) for n, block in blocks]
     _require_same_rows(str(source), adapter, ledger, layers)
     return Contents(fingerprint, header.model, ledger, layers, header.document_tokens, header.prompt_rows)
+
+
+def read_header(source: str | Path) -> IndexHeader:
+    """Of a file that has every layer's keys and values. None of them is read."""
+    with open_artifact(source, IndexHeader) as (header, file):
+        layers, _, kv_heads, size = (int(header.fingerprint.architecture[key]) for key in _SIZES)
+        for name in (f"layers.{n}.{term}" for n in range(layers) for term in ("keys", "values")):
+            _Reader(source, header, file).require(name, (header.sequences, kv_heads, header.tokens, size))
+        return header
 
 
 def read_cluster_sizes(source: str | Path) -> Iterator[Tensor]:

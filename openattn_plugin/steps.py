@@ -75,7 +75,9 @@ class Stepper:
         if not is_decoding:
             if mask is not None and cache.ledger.adopt_mask(mask):
                 cache.forget_clusters()
-            if not (self.sparse_questions and cache.prompt_rows is not None):
+            # A draft's check stays dense: each rejection would have the index built again.
+            is_draft = 0 < cache.input_tokens <= cache.ledger.length - token_ids.shape[1]
+            if not self.sparse_questions or cache.prompt_rows is None or is_draft:
                 return partial(self._prefill, cache)
         if reason := self._reason_for_dense(cache, keywords):
             return partial(self._dense, reason)

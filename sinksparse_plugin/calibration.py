@@ -54,6 +54,7 @@ class Calibration:
 
     def __enter__(self) -> Self:
         self._entries.append(undo := ExitStack())
+        undo.enter_context(torch.compiler.set_stance("force_eager"))  # No graph could hold the observers.
         undo.callback(Swap(self._target, make_processors(self._target, self.observers.__getitem__)).undo)
         for observer in self.observers.values():
             observer.watch_blocks(undo)

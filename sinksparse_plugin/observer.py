@@ -38,11 +38,9 @@ class Observer(Watcher):
             hooks.enter_context(block.register_forward_pre_hook(self._enter_block, with_kwargs=True))
             hooks.enter_context(block.register_forward_hook(self._leave_block, always_call=True))
 
-    @torch.compiler.disable
     def _enter_block(self, block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._block_arguments = inspect.signature(type(block).forward).bind(block, *args, **kwargs).arguments
 
-    @torch.compiler.disable
     def _leave_block(self, *call: Any) -> None:
         self._block_arguments = None
 

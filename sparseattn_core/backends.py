@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal, get_args
 from sparseattn_core.errors import InputError, UnsupportedError
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
 Backend = Literal["auto", "triton", "torch"]
@@ -16,6 +17,13 @@ _HAS_TRITON = importlib.util.find_spec("triton") is not None
 def require_backend(backend: str) -> None:
     if backend not in get_args(Backend):
         raise InputError(f"backend must be one of {', '.join(get_args(Backend))}, not {backend!r}.")
+
+
+def can_compile(device: "torch.device") -> bool:
+    """Whether `torch.compile` can make kernels for this GPU."""
+    import torch
+
+    return device.type == "cuda" and _HAS_TRITON and torch.cuda.get_device_capability(device) >= (7, 0)
 
 
 def choose_backend(requested: Backend, *tensors: "Tensor", obstacle: str | None = None) -> tuple[Backend, str | None]:

@@ -15,6 +15,7 @@ from openattn_plugin.commands.recipe import Recipe
 from sparseattn_core.cli import progress_bars
 from sparseattn_core.devices import choose_dtype
 from sparseattn_core.errors import InputError
+from sparseattn_core.recipes import given
 
 _MARK = "<the user's text>"
 _MOST_CHARACTERS_IN_A_TOKEN = 64  # As a mean over a document: a longer one is refused without being tokenised.
@@ -26,7 +27,7 @@ class Chat:
     A document and a question are tokenised apart, so the document's tokens are the same whatever follows.
     """
 
-    def __init__(self, recipe: Recipe, device: torch.device) -> None:
+    def __init__(self, recipe: Recipe, device: torch.device, format_date: Callable[[str], str] | None = None) -> None:
         self.recipe, self.device = recipe, device
         self._source = os.path.expanduser(recipe.model)
         self.config = self._load(AutoConfig)
@@ -35,7 +36,9 @@ class Chat:
         before, after = self.tokenizer.bos_token or "", ""
         if self.tokenizer.chat_template:
             turn = [{"role": "user", "content": _MARK}]
-            text = self.tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
+            text = self.tokenizer.apply_chat_template(
+                turn, tokenize=False, add_generation_prompt=True, **given(strftime_now=format_date)
+            )
             before, _, after = text.partition(_MARK)
         self._before, self._after = (self.tokenizer.encode(text, add_special_tokens=False) for text in (before, after))
 

@@ -4,11 +4,11 @@ import hashlib
 import importlib.metadata
 import json
 from dataclasses import dataclass
+from datetime import date
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from openattn_plugin.adapter import Adapter
 from openattn_plugin.commands.chat import Chat
 from openattn_plugin.commands.comparison import DENSE, Comparison, Method
 from openattn_plugin.commands.index import read_document
@@ -19,13 +19,14 @@ from openattn_plugin.evaluation.lookup import lookup_cases
 from openattn_plugin.evaluation.plots import plot_quality
 from openattn_plugin.evaluation.summary import Measurement, summarise_answers, summarise_texts
 from openattn_plugin.evaluation.tasks import Case
-from openattn_plugin.inference import apply
+from openattn_plugin.inference import apply, index
 from sparseattn_core.backends import Backend
 from sparseattn_core.cli import print_records, progress_bars, say
 from sparseattn_core.devices import choose_device, describe
 from sparseattn_core.errors import InputError
 from sparseattn_core.outputs import prepare_output, whole_file
 
+_FIXED_DAY = date(2025, 1, 1)  # Some chat templates hold the date, and a run must resume tomorrow.
 _TASK_SETS = {"hard": ruler.HARD, "ruler": ruler.TASKS}
 
 
@@ -57,19 +58,20 @@ class Evaluation:
         tasks = self._task_names()
         texts = {str(path): read_document(path) for path in self.texts}
         files = self.folder / "results.json", self.folder / "quality.png"
-        for file in files:
+        for file in (*files, self.folder / "measurements" / "any"):
             prepare_output(file, force)
-        chat = Chat(self.recipe, choose_device(device))
+        chat = Chat(self.recipe, choose_device(device), _FIXED_DAY.strftime)
         chat.require_room(self.context + self.tokens * bool(texts))
         token_ids = {name: chat.first_tokens(text, self.context + self.tokens, name) for name, text in texts.items()}
         cases = {name: self._cases(name, chat) for name in tasks}
         for case in (case for own in cases.values() for case in own):
             chat.with_question(chat.document_ids(case.document), *case.questions[0][:2])
 
-        release = importlib.metadata.version("sinksparse-openattn")
-        setup = release, self.recipe.model, Adapter(chat.model).fingerprint().model_dump(), str(chat.model.dtype)
+        for method in methods:  # A wrong geometry or back end is refused here, and not after a document has been read.
+            with method.start(chat.model):
+                index(chat.model, [0])
         with progress_bars() as bars:
-            comparison = Comparison(chat, Journal(self.folder / "measurements", setup), bars)
+            comparison = Comparison(chat, Journal(self.folder / "measurements", _setup(chat)), bars)
             results = {
                 "model": self.recipe.model,
                 "device": describe(chat.device),
@@ -121,6 +123,18 @@ class Evaluation:
                 answers[place].append(answer)
                 comparison.bars.advance(bar)
         return [_named(own) | summarise_answers(found, answers[0]) for own, found in zip(methods, answers, strict=True)]
+
+
+def _setup(chat: Chat) -> list[str]:
+    """All that a measurement depends on besides its method and its tokens. A fingerprint would overlook a LoRA."""
+    weights = hashlib.sha256()
+    for parameter in chat.model.parameters():
+        weights.update(
+            parameter.detach().flatten()[:: max(parameter.numel() // 997, 1)].float().cpu().contiguous().numpy()
+        )
+    configs = chat.model.config.to_json_string(), chat.model.generation_config.to_json_string()
+    device = describe(chat.device) if chat.device.type == "cuda" else chat.device.type
+    return [importlib.metadata.version("sinksparse-openattn"), weights.hexdigest(), *configs, device]
 
 
 def _named(method: Method) -> dict[str, Any]:

@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 
 from openattn_plugin.evaluation.plots import plot_cluster_sizes, plot_geometry
 from openattn_plugin.geometry import Geometry, GeometryHeader
-from openattn_plugin.index_file import IndexHeader, read_cluster_sizes
-from sparseattn_core.artifacts import artifact_kind, load_header
+from openattn_plugin.index_file import read_cluster_sizes, read_header
+from sparseattn_core.artifacts import artifact_kind
 from sparseattn_core.cli import print_records, progress_bars, say
 from sparseattn_core.errors import InputError
 from sparseattn_core.outputs import PLOT_SUFFIXES, prepare_output, require_suffix, whole_file
@@ -25,7 +25,7 @@ def _describe_geometry(source: str) -> Description:
 
 
 def _describe_index(source: str) -> Description:
-    header = load_header(source, IndexHeader)
+    header = read_header(source)
     values = {"kind": "index", **header.model_dump(include={"model", "sequences", "tokens", "document_tokens"})}
     values |= header.fingerprint.architecture
     if not (header.settings and header.layouts):

@@ -20,14 +20,17 @@ class Journal:
         return self._folder / f"{hashlib.sha256(json.dumps([self._setup, key]).encode()).hexdigest()[:32]}.json"
 
     def get(self, key: Any) -> Any:
-        if not (path := self._path(key)).exists():
-            return None
+        """None if it has not been measured, or if its file is damaged."""
+        path = self._path(key)
         try:
-            return json.loads(read_text(path))
-        except json.JSONDecodeError:
-            raise InputError(f"{path} is damaged. Delete it, and it will be measured again.") from None
+            record = json.loads(read_text(path))
+        except (InputError, json.JSONDecodeError):
+            return None
+        return record["result"] if isinstance(record, dict) and record.keys() == {"result"} else None
 
     def put(self, key: Any, result: Any) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        with whole_file(self._path(key)) as draft:
-            draft.write_text(json.dumps(result), encoding="utf-8")
+        try:
+            with whole_file(self._path(key)) as draft:
+                draft.write_text(json.dumps({"result": result}), encoding="utf-8")
+        except OSError as error:
+            raise InputError(f"Can't write to {self._folder}: {error.strerror}. Mend that, and run again.") from None

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast, set_seed
 
 from openattn_plugin.evaluation.tasks import Case, Question
 from sparseattn_core.errors import InputError
@@ -23,6 +23,7 @@ _LM_EVAL_NAMES = {
     **{"qa_1": "ruler_qa_squad", "qa_2": "ruler_qa_hotpot"},
 }
 _ALL_NEEDLES = ("niah_multikey_2", "niah_multikey_3")  # Every line of these is a fact that can be asked for.
+_ENDLESS_WHEN_SHORT, _LEAST_TOKENS = ("vt", "cwe"), 2048  # lm-eval tries for ever to make these fit.
 _FACT = re.compile(r"^One of the special magic \w+ for (.+) is: (.+)\.$", re.MULTILINE)
 
 
@@ -33,6 +34,8 @@ def require_lm_eval() -> None:
 
 def ruler_cases(name: str, tokenizer: Any, tokens: int, documents: int, questions: int) -> list[Case]:
     """The first `documents` of lm-eval's samples. Where a sample has other facts to ask for, it gets `questions`."""
+    if name in _ENDLESS_WHEN_SHORT and tokens < _LEAST_TOKENS:
+        raise InputError(f"{name} needs a --context of at least {_LEAST_TOKENS:,} tokens.")
     task = _load_task(_LM_EVAL_NAMES.get(name, name), tokenizer, tokens)
 
     def score(sample: dict[str, Any], answer: str) -> float:
@@ -60,7 +63,7 @@ def _load_task(name: str, tokenizer: Any, tokens: int) -> Any:
         PreTrainedTokenizerFast(tokenizer_object=tokenizer.backend_tokenizer).save_pretrained(folder)
         metadata = {"tokenizer": folder, "max_seq_lengths": [tokens]}
         manager = TaskManager(None, Path(*spec.submodule_search_locations), include_defaults=False, metadata=metadata)
-        random.seed(0)  # It draws from the global generator, and a resumed run needs the same samples.
+        set_seed(0)  # It draws from the global generators, and a resumed run needs the same samples.
         try:
             return manager.load(name)["tasks"][name]
         except (OSError, LookupError, ValueError) as error:

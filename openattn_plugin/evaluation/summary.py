@@ -7,6 +7,7 @@ import numpy as np
 
 _Z = 1.96
 _RUN = 16  # Neighbouring tokens are alike, so the bootstrap draws runs of them.
+_LEAST_RUNS = 16
 _RESAMPLES = 2000
 _STRETCH = 250
 
@@ -21,7 +22,8 @@ def share_interval(successes: float, trials: int) -> list[float]:
 
 
 def mean_interval(series: list[list[float]]) -> list[float]:
-    runs = [values[start : start + _RUN] for values in series for start in range(0, len(values), _RUN)]
+    size = min(max(sum(map(len, series)) // _LEAST_RUNS, 1), _RUN)
+    runs = [values[start : start + size] for values in series for start in range(0, len(values), size)]
     sums, sizes = np.array([list(map(sum, runs)), list(map(len, runs))])
     draws = np.random.default_rng(0).integers(len(runs), size=(_RESAMPLES, len(runs)))
     return np.percentile(sums[draws].sum(1) / sizes[draws].sum(1), [2.5, 97.5]).tolist()

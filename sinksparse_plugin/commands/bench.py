@@ -10,6 +10,7 @@ from sinksparse_plugin.settings import Settings
 from sinksparse_plugin.timing.operator import OperatorTiming, time_operator
 from sinksparse_plugin.timing.shapes import SHAPES
 from sinksparse_plugin.timing.transformer import TransformerTiming, time_transformer
+from sparseattn_core.backends import can_compile
 from sparseattn_core.bench import Part, run_parts
 from sparseattn_core.devices import choose_device, choose_dtype, describe
 from sparseattn_core.errors import InputError
@@ -45,7 +46,7 @@ def run_bench(
         torch.manual_seed(0)
         return time(SHAPES[case[0]], settings, case[1], device, choose_dtype("bfloat16", device), **options)
 
-    whole_call = partial(measure, time_transformer, compiles=compiles and device.type == "cuda")
+    whole_call = partial(measure, time_transformer, compiles=compiles and can_compile(device))
     parts = {
         "operator": Part("The operator", cases, partial(measure, time_operator), _operator_row),
         "transformer": Part("One transformer call, with random weights", cases, whole_call, _transformer_row),

@@ -12,6 +12,7 @@ from rich.progress import Progress
 from sinksparse_plugin.adapters import adapted_transformers
 from sinksparse_plugin.commands.recipe import Recipe
 from sinksparse_plugin.small_models import SMALL_MODELS
+from sparseattn_core.backends import can_compile
 from sparseattn_core.devices import choose_dtype, timed
 from sparseattn_core.errors import InputError
 
@@ -30,7 +31,9 @@ class Generator:
 
     def compile(self) -> None:
         """Once attention is sparse, the work round it is most of a call, and compiling halves that."""
-        if self.recipe.compile and self.device.type == "cuda":
+        if self.recipe.compile and can_compile(self.device):
+            # Z-Image's three kinds of block share one forward, which runs dense and sparse, with padding and without.
+            torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, 32)
             for model, _ in adapted_transformers(self.pipe).values():
                 model.compile_repeated_blocks()
 

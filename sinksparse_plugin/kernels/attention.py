@@ -26,7 +26,7 @@ from sinksparse_plugin.kernels.pooling import Pooled, pool, real_keys
 from sinksparse_plugin.kernels.rounding import KEY_TILE, round_rows
 from sinksparse_plugin.ops.block_mask import BlockMask
 from sinksparse_plugin.ops.pattern import Pattern
-from sinksparse_plugin.ops.rounding import key_centre
+from sinksparse_plugin.ops.rounding import without_padding
 
 # Totals within these bounds lost nothing to underflow, and left float32 room for the values that they weigh.
 _LEAST_TOTAL = tl.constexpr(2.0**-60)
@@ -176,7 +176,7 @@ def hybrid_attention_triton(
             biases = disjoint_biases(mask.bits, pooled.log2_counts, pattern.block_size // pattern.group_size)
         query_steps = steps = pooled_steps = None
         if pattern.int8_qk:
-            centre = key_centre(k).contiguous()
+            k, centre = without_padding(k, key_mask)
             pooled_k, pooled_steps = round_rows(pooled_k, triton.cdiv(masked, pattern.group_size), centre)
             (q, query_steps), (k, steps) = round_rows(q, tokens, None), round_rows(k, tokens, centre)
 
@@ -186,12 +186,12 @@ def hybrid_attention_triton(
             is_tuned = not is_hopper and softmax_pass != "repair"
             (_tuned_kernel if is_tuned else _attention_kernel)[grid](
                 tiles.row_descriptor(q, pattern.block_size),
-                *(tiles.row_descriptor(x, tile.kwargs["KEYS"]) for x in (k, v, pooled_k, pooled_v)),
+                *(tiles.row_descriptor(x, tiles.KEYS) for x in (k, v, pooled_k, pooled_v)),
                 biases, query_steps, steps, pooled_steps, mask.bits, lists, counts, mask.schedule, key_mask,
                 places, result, out_of_range, heads, heads if masks > 1 else 0, exact_programs, masks * heads * blocks,
                 pooled_k.shape[2] if pooled else 0, tokens, masked, mask_start, math.log2(math.e) / math.sqrt(size),
                 BLOCK=pattern.block_size, COMPENSATION=pattern.compensation, HEAD=size,
                 PASS=softmax_pass, HAS_MASK=key_mask is not None, MASK_IN_BLOCKS=mask_start < masked,
-                **{} if is_tuned else tile.all_kwargs(),
+                KEYS=tiles.KEYS, **{} if is_tuned else tile.all_kwargs(),
             )  # fmt: skip
     return result

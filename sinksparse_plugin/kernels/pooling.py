@@ -11,8 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sinksparse_plugin.kernels.tiles import KEYS
+
 _GROUPS = 16
-_KEY_TILE = 64  # The largest that the attention kernel has.
 
 
 class Pooled(NamedTuple):
@@ -27,7 +28,7 @@ class Pooled(NamedTuple):
 
 
 def count_groups(masked: int, group_size: int) -> int:
-    return triton.cdiv(masked, _KEY_TILE * group_size) * _KEY_TILE
+    return triton.cdiv(masked, KEYS * group_size) * KEYS
 
 
 @triton.jit

@@ -36,5 +36,6 @@ def round_rows(x: Tensor, rows: int, centres: Tensor | None) -> tuple[Tensor, Te
     (batch, heads, _, size), tiles = x.shape, triton.cdiv(rows, KEY_TILE.value)
     digits = x.new_empty(batch, heads, tiles * KEY_TILE.value, size, dtype=torch.int8)
     steps = x.new_empty(batch, heads, rows if centres is None else tiles, dtype=torch.float32)
+    centres = None if centres is None else centres.contiguous()
     _round_kernel[tiles, heads, batch](x, x.stride()[:3], centres, digits, steps, rows, HEAD=size)
     return digits, steps

@@ -1,28 +1,15 @@
 """Tile shapes, and the tensor descriptors that load them."""
 
-from typing import Any
-
 import torch
 import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-_KEY_DESCRIPTORS = ("k", "v", "pooled_k", "pooled_v")
-
-
-def _set_key_tile(arguments: dict[str, Any]) -> None:
-    for name in _KEY_DESCRIPTORS:
-        arguments[name].block_shape[2] = arguments["KEYS"]
-
-
-def _tile(keys: int, warps: int, stages: int) -> triton.Config:
-    return triton.Config({"KEYS": keys}, num_warps=warps, num_stages=stages, pre_hook=_set_key_tile)
-
-
-# The largest tile of which two fit on a multiprocessor: one's softmax hides behind the other's matrix products.
-HOPPER_TILE = _tile(64, 4, 2)
+KEYS = 64  # In a tile. Its queries are a block's.
+# Two of these fit on a multiprocessor, so that one's softmax hides behind the other's matrix products.
+HOPPER_TILE = triton.Config({}, num_warps=4, num_stages=2)
 # Other cards time these at first use. Each fits the 99 KB of shared memory that every card since Ampere has.
-OTHER_TILES = [_tile(32, 8, 2), _tile(32, 4, 3), _tile(64, 8, 2)]
+OTHER_TILES = [triton.Config({}, num_warps=warps, num_stages=stages) for warps, stages in ((8, 2), (8, 3), (4, 3))]
 
 
 def is_hopper(device: torch.device) -> bool:

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from sinksparse_plugin.ops.blocks import chunk_elements, count_blocks, needs_gradients, real_tokens, split_blocks
 from sinksparse_plugin.ops.pattern import Pattern
-from sinksparse_plugin.ops.rounding import KEY_TILE, key_centre, rounded
+from sinksparse_plugin.ops.rounding import KEY_TILE, rounded, without_padding
 
 
 def pool_torch(x: Tensor, is_real: Tensor, group_size: int) -> tuple[Tensor, Tensor]:
@@ -57,7 +57,8 @@ def hybrid_attention_torch(
     block_size, masked, blocks = pattern.block_size, tokens - exact_tokens, mask.shape[-1]
     is_real = real_tokens(k, key_mask)
     if pattern.int8_qk:
-        q, k = rounded(q, 1), (k - key_centre(k)).to(k.dtype)
+        k, centre = without_padding(k, key_mask)
+        q, k = rounded(q, 1), (k - centre).to(k.dtype)
     keys, values, biases = _tables(k, v, is_real, pattern, masked)
     table_blocks = keys.shape[2]
     keys, values = keys.flatten(0, 2), values.flatten(0, 2)

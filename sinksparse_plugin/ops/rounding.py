@@ -3,15 +3,25 @@
 import torch
 from torch import Tensor
 
-from sinksparse_plugin.ops.blocks import split_blocks
+from sinksparse_plugin.ops.blocks import real_tokens, split_blocks
 
 KEY_TILE = 64
 LIMIT = 127
+_SAMPLE_STRIDE = 16
 
 
-def key_centre(k: Tensor) -> Tensor:
-    """(batch, heads, 1, head size). Taking one vector from every key changes no weight, and leaves less to round."""
-    return k[:, :, ::16].mean(2, keepdim=True, dtype=torch.promote_types(k.dtype, torch.float32))
+def without_padding(k: Tensor, key_mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The keys with their centre in place of any padding, and that centre (batch, heads, 1, head size).
+
+    Taking one vector from every key changes no weight, and leaves less to round.
+    """
+    sample = k[:, :, ::_SAMPLE_STRIDE].to(torch.promote_types(k.dtype, torch.float32))
+    if key_mask is None:
+        return k, sample.mean(2, keepdim=True)
+    is_real = real_tokens(k, key_mask)[:, None, :, None]
+    is_sampled = is_real[:, :, ::_SAMPLE_STRIDE]
+    centre = sample.where(is_sampled, 0).sum(2, keepdim=True) / is_sampled.sum(2, keepdim=True).clamp(min=1)
+    return k.where(is_real, centre.to(k.dtype)), centre
 
 
 def rounded(x: Tensor, rows: int) -> Tensor:

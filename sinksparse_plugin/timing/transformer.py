@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sinksparse_plugin.adapters import adapter_for
 from sinksparse_plugin.calibration import Calibration
-from sinksparse_plugin.inference import apply, load_processors
+from sinksparse_plugin.inference import load_processors
 from sinksparse_plugin.masks import Masks, MaskSet, MasksHeader, Phase, Provenance
 from sinksparse_plugin.ops.blocks import count_blocks
 from sinksparse_plugin.processor_access import get_processors, set_attn_processor
@@ -27,7 +27,7 @@ class TransformerTiming:
     layers: int
     backend: str
     density: float
-    relative_error: float  # The largest, of a sparse output against the PyTorch path's with the same masks.
+    relative_error: float  # The largest against the PyTorch path, of the first attention and of the whole output.
     milliseconds: dict[str, float]
     compile_seconds: dict[str, float]  # Of the first compiled call, which the compiler's caches shorten.
     peak_gigabytes: dict[str, float]  # Weights included. Measured on CUDA only.
@@ -41,6 +41,22 @@ def _masks_for(model: Any, shape: Shape, settings: Settings, density: float, dev
     fingerprints = {"transformer": adapter.fingerprint(model)}
     header = MasksHeader(settings=settings, provenance=Provenance(), fingerprints=fingerprints, sets=sets)
     return Masks(header, [unequal_masks(len(adapter.layers(model)), shape.heads, blocks, density, device)[None].cpu()])
+
+
+def _with_first_attention(model: Any, work: Callable[[], Tensor], processors: dict[str, Any]) -> list[Tensor]:
+    """The first layer's attention, and the output, which random weights leave nearly blind to attention."""
+    set_attn_processor(model, processors)
+    first, seen = adapter_for(model).layers(model)[0].processor, []
+    attend = first.attend
+
+    def record(*arguments: Any) -> Tensor:
+        seen.append(attend(*arguments))
+        return seen[0]
+
+    first.attend = record
+    output = work()
+    del first.attend
+    return [*seen, output]
 
 
 def _peak_gigabytes(work: Callable[[], object], device: torch.device) -> float:
@@ -73,9 +89,12 @@ def time_transformer(
         with calibration:
             return call()
 
-    with apply(model, masks, backend="torch", int8_qk=False):
-        expected = call()
-    contenders = {"stock": partial(call_with, stock), "calibration": calibrate, "sparse": partial(call_with, sparse)}
+    expected = _with_first_attention(model, call, load_processors(model, masks, backend="torch", int8_qk=False))
+    contenders: dict[str, Callable[[], Tensor]] = {
+        "stock": partial(call_with, stock),
+        "calibration": calibrate,
+        "sparse": partial(call_with, sparse),
+    }
     compile_seconds = {}
     if compiles:
         torch.compiler.reset()
@@ -83,7 +102,13 @@ def time_transformer(
         for name, processors in (("stock", stock), ("sparse", sparse)):
             contenders[f"{name}, compiled"] = partial(call_with, processors, "default")
             compile_seconds[name] = timed(contenders[f"{name}, compiled"], device)[1]
-    error = max(require_close(work(), expected, name) for name, work in contenders.items() if name.startswith("sparse"))
+    error = max(
+        require_close(found, own, name)
+        for name, work in contenders.items()
+        if name.startswith("sparse")
+        for found, own in zip(_with_first_attention(model, work, sparse), expected, strict=True)
+    )
+    del expected
 
     seconds = median_seconds(contenders, device, rounds=3)
     ratios = {"uncompiled": ("stock", "sparse")}

@@ -55,6 +55,15 @@ def test_a_sparse_question_is_read_as_if_one_token_at_a_time(model, document, pr
     assert (run.report().sparse_calls, run.report().dense_reasons) == (2 * 170, {"prefill": 2})
 
 
+def test_a_drafts_check_stays_dense_after_a_sparse_question(model, document):
+    question = torch.cat([document, document[:, 100:120]], dim=1)
+    with openattn.apply(model, budget=0.1, sparse_questions=True) as run:
+        cache = openattn.index(model, document)
+        generate(model, question, 12, cache, prompt_lookup_num_tokens=3)
+    assert run.report().sparse_calls >= 2 * 20
+    assert run.report().dense_reasons["prefill"] > 2
+
+
 def test_sparse_questions_of_unequal_length_share_a_batch(model, document):
     inputs = asked(document).repeat(2, 1)
     mask = torch.ones_like(inputs)

@@ -1,9 +1,12 @@
 import json
 import math
+import shutil
 from unittest import mock
 
 import pytest
+import tokenizers
 import torch
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import openattn_plugin as openattn
 from benchmarks.openattn_rivals import RIVALS, rivals_at
@@ -73,10 +76,31 @@ def test_an_interrupted_run_resumes_and_other_settings_are_measured_anew(evaluat
     assert [(row["method"], row["questions"]) for row in whole["tasks"]["lookup"]] == [("dense", 4), ("default", 4)]
 
 
+def test_a_changed_model_or_a_damaged_measurement_is_measured_anew(evaluate, chat_model, tmp_path):
+    shutil.copytree(chat_model, tmp_path / "model")
+    options = "--model", "model", "--text", "text.txt", "--budget", 0.1, "--force"
+    first = evaluate(*options)
+    (file,) = (tmp_path / "outputs/openattn/measurements").iterdir()
+    file.write_text("{}")
+    assert evaluate(*options) == first
+    model = AutoModelForCausalLM.from_pretrained(chat_model)
+    model.model.layers[1].self_attn.q_proj.weight.data *= 2
+    model.save_pretrained(tmp_path / "model")
+    assert evaluate(*options)["texts"][0]["divergence"] != first["texts"][0]["divergence"]
+
+
+@pytest.mark.parametrize("option", [["--geometry", "smollm2-135m"], ["--backend", "triton"]])
+def test_a_method_that_cannot_run_is_refused_before_a_document_is_read(evaluate, tmp_path, option):
+    assert "Error: " in evaluate("--budget", 0.1, *option)
+    assert not any((tmp_path / "outputs/openattn/measurements").iterdir())
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         (["--task", "needle"], "no task 'needle'"),
+        (["--task", "vt"], "at least 2,048"),
+        (["--out", "."], "Can't write"),
         (["--budget", 0], "budget"),
         (["--preset", "best"], "preset must be"),
         (["--text", "missing.txt"], "Can't read"),
@@ -87,6 +111,7 @@ def test_an_interrupted_run_resumes_and_other_settings_are_measured_anew(evaluat
 )
 def test_bad_input_is_one_line_before_the_weights_load(evaluate, tmp_path, options, message):
     (tmp_path / "short.txt").write_text("Ferry")
+    (tmp_path / "measurements").touch()
     with mock.patch.object(Chat, "model", None):
         (line,) = evaluate(*options).splitlines()
     assert message in line
@@ -105,11 +130,13 @@ def test_a_lookup_question_has_one_answer_in_its_document_and_more_questions_kee
         assert [question.score(text) for text in (value + "\nx", value + "0", value[:-1], "")] == [1, 0, 0, 0]
 
 
-@pytest.mark.parametrize(("task", "questions"), [("niah_multikey_2", 3), ("fwe", 1)])
-def test_ruler_comes_from_lm_eval_and_is_the_same_each_time(chat_model, task, questions):
-    tokenizer = Chat(Recipe(model=str(chat_model)), torch.device("cpu")).tokenizer
+@pytest.mark.parametrize(("task", "questions"), [("niah_multikey_2", 3), ("fwe", 1), ("vt", 1)])
+def test_ruler_comes_from_lm_eval_and_is_the_same_each_time(task, questions):
+    by_word = tokenizers.Tokenizer(tokenizers.models.WordLevel({"word": 0}, "word"))
+    by_word.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=by_word)
     with mock.patch("nltk.download"):  # Only the tasks with essays use what it fetches.
-        (case,), (again,) = (ruler_cases(task, tokenizer, 1000, 1, 3) for _ in range(2))
+        (case,), (again,) = (ruler_cases(task, tokenizer, 2048, 1, 3) for _ in range(2))
     assert case.document == again.document
     assert len({question.text for question in case.questions}) == questions
     for question in case.questions:
@@ -125,6 +152,7 @@ def test_intervals_and_kept_answers():
     assert share_interval(8, 10) == pytest.approx([0.4902, 0.9433], abs=1e-4)
     low, high = mean_interval([torch.randn(16_000).tolist()])
     assert high - low == pytest.approx(2 * 1.96 / math.sqrt(16_000), rel=0.15)
+    assert mean_interval([[0.0, 1.0] * 8]) == pytest.approx([0.25, 0.75], abs=0.07)
     reads = {"sparse_calls": 0, "rows_read": 1, "bytes_read_in_16_bits": 1, "backend": "none"}
     found, dense = ([reads | {"score": score} for score in own] for own in ([1, 0, 1, 0.4], [1, 1, 0, 0.4]))
     summary = summarise_answers(found, dense)

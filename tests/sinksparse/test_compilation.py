@@ -21,7 +21,6 @@ def launch_all(capability):
     pattern = Pattern(block_size=128, group_size=32, compensation="disjoint")
 
     def every_tile(tuner, *arguments, config, **keywords):
-        config.pre_hook(tuner.nargs | config.kwargs)
         tuner.fn.run(*arguments, **keywords, **config.all_kwargs())
         return [0.0]
 

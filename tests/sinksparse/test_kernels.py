@@ -150,6 +150,8 @@ def test_8_bit_products_match_the_pytorch_path_and_an_offset_of_the_keys_costs_n
     k[..., :4] += 40
     mask = random_mask(2, 2, blocks=math.ceil((tokens - exact_tokens) / block_size), device=DEVICE)
     options = {"exact_tokens": exact_tokens, "key_mask": padding("tail" if exact_tokens else None, tokens)}
+    if exact_tokens:
+        k[1, :, -13:] *= 100  # The padding.
     arguments = mask, block_size, 16, compensation
     found = hybrid_attention(q, k, v, *arguments, **options, int8_qk=True, backend="triton")
     wide = q.double(), k.double(), v.double()

@@ -76,6 +76,7 @@ def test_a_compiled_model_calibrates_as_an_eager_one_and_gives_gradients(compile
         expected = torch.autograd.grad(Wan.call(model).square().sum(), weight)
         model.compile_repeated_blocks(backend=compiler)
         torch.testing.assert_close(torch.autograd.grad(Wan.call(model).square().sum(), weight), expected)
+    model.compile_repeated_blocks(backend=compiler, fullgraph=True)
     with torch.no_grad():
         assert torch.equal(calibrated(Wan, model).bits[0], masks.bits[0])
 
