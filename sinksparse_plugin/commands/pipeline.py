@@ -6,6 +6,7 @@ from typing import Any
 import diffusers
 import numpy as np
 import torch
+import torch.compiler.config
 import transformers
 from rich.progress import Progress
 
