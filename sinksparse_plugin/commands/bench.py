@@ -1,5 +1,6 @@
 """`sinksparse bench`."""
 
+import gc
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -43,6 +44,8 @@ def run_bench(
     cases = _cases(names, densities, device)
 
     def measure(time: Callable[..., Any], case: tuple[str, float], **options: bool) -> Any:
+        torch.compiler.reset()
+        gc.collect()  # The case before must not count in this one's peak memory.
         torch.manual_seed(0)
         return time(SHAPES[case[0]], settings, case[1], device, choose_dtype("bfloat16", device), **options)
 

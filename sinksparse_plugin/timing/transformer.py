@@ -35,7 +35,7 @@ class TransformerTiming:
     calibration_cost: float  # In stock calls.
 
 
-def _masks_for(model: Any, shape: Shape, settings: Settings, density: float, device: torch.device) -> Masks:
+def masks_for(model: Any, shape: Shape, settings: Settings, density: float, device: torch.device) -> Masks:
     adapter, blocks = adapter_for(model), count_blocks(math.prod(shape.grid), settings.block_size)
     sets = [MaskSet(transformer="transformer", grid=shape.grid, phases=[Phase(calls=1)])]
     fingerprints = {"transformer": adapter.fingerprint(model)}
@@ -71,7 +71,7 @@ def time_transformer(
 ) -> TransformerTiming:
     model, arguments = shape.random_model(device, dtype)
     masks, calibration = (
-        _masks_for(model, shape, settings, density, device),
+        masks_for(model, shape, settings, density, device),
         Calibration(model, **settings.model_dump()),
     )
     stock, sparse = get_processors(model), load_processors(model, masks)
@@ -97,7 +97,6 @@ def time_transformer(
     }
     compile_seconds = {}
     if compiles:
-        torch.compiler.reset()
         model.compile_repeated_blocks(fullgraph=True)
         for name, processors in (("stock", stock), ("sparse", sparse)):
             contenders[f"{name}, compiled"] = partial(call_with, processors, "default")
