@@ -1,6 +1,6 @@
 """The kernels against the PyTorch path, on queries, keys and values recorded from SmolLM2. It needs a GPU.
 
-python benchmarks/openattn_agreement.py RECORDING
+python -m benchmarks.openattn_agreement RECORDING
 
 `openattn bench --recording RECORDING` makes the file.
 """

@@ -2,7 +2,7 @@
 
 The host's time for each launch counts here, as it does in `generate()`. It needs a GPU with 60 GB.
 
-python benchmarks/openattn_eager.py
+python -m benchmarks.openattn_eager
 """
 
 import copy
