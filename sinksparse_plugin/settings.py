@@ -47,6 +47,6 @@ class Settings(Pattern):
         if preset not in _PRESETS:
             raise InputError(f"preset must be one of {', '.join(_PRESETS)}, not {preset!r}.")
         values = {"preset": preset, "block_size": 128, **_PRESETS[preset], **overrides}
+        block_size = cls.parse({"group_size": 1, **values}, "Settings").block_size  # It may have been given as text.
         # Four groups to a block: with blocks of 128, the pooled branch is 3% of dense attention's work.
-        quarter = max(values["block_size"] // 4, 1) if isinstance(values["block_size"], int) else 1
-        return cls.parse({"group_size": quarter, **values}, "Settings")
+        return cls.parse({"group_size": max(block_size // 4, 1), **values}, "Settings")

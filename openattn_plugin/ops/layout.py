@@ -8,7 +8,7 @@ from openattn_plugin.ops.settings import Settings
 MILLION = 1_000_000
 _FEWEST_ROWS = 16  # A smaller allowance has no room for the sink, the recent rows and three clusters.
 _MOST_CLUSTERS = 256
-# The automatic budget: so many rows lost no answer that could be detected at 7,000 tokens, and never under this share.
+# The automatic budget: so many rows were as accurate as dense at 7,000 tokens, and never under this share.
 _SAFE_ROWS, _LEAST_AUTOMATIC = 700, 0.03
 
 

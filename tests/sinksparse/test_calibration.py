@@ -111,3 +111,8 @@ def test_each_phase_has_its_own_density_and_a_far_noise_level_runs_dense():
         with sinksparse.apply(model, masks) as run:
             Wan.call(model, timestep=timestep)
         assert run.report().density == pytest.approx(density, abs=0.01)
+
+
+@pytest.mark.parametrize("block_size", [64, "64", 64.0])
+def test_a_group_is_a_quarter_of_a_block_however_that_is_written(block_size):
+    assert sinksparse.Settings.from_preset(block_size=block_size).group_size == 16
