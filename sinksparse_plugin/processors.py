@@ -98,7 +98,7 @@ class SinkSparseProcessor:
         assert isinstance(call, Call)
         return handler.attend(self.layer, call, projections, key_mask)
 
-    def _watch(self, attn: Any, hidden_states: Tensor, context: None, key_mask: Tensor | None, rotary: Any) -> Tensor:
+    def _watch(self, attn: Any, hidden_states: Tensor, context: Any, key_mask: Tensor | None, rotary: Any) -> Tensor:
         handler, tracker = self.shared.handler, self.shared.tracker
         assert isinstance(handler, Watcher)
         assert isinstance(tracker.call, Call)
