@@ -112,9 +112,9 @@ class Index(PerSequence, ABC):
         is_recent = (newest >= length - recent) & (newest >= first_member) & rows.is_real[:, newest]
         return torch.cat([self.sinks, newest.where(is_recent, -1)], dim=-1)[:, None]
 
-    def exact_allowance(self, real_rows: Tensor, fixed: Tensor) -> Tensor:
-        """What the budget leaves for chosen rows, after the clusters and `fixed` rows: (batch, heads, 1)."""
-        millionths, clusters = self.layouts[:, :2].long().T[..., None, None]
+    def exact_allowance(self, real_rows: Tensor, fixed: Tensor, clusters: Tensor) -> Tensor:
+        """What the budget leaves for chosen rows, after `clusters` and `fixed` rows: (batch, heads, 1)."""
+        millionths = self.layouts[:, 0, None, None].long()
         return (real_rows * millionths // MILLION - fixed - (3 * clusters + 1) // 2).clamp(0, self.most_chosen)
 
     def attend(

@@ -4,6 +4,7 @@ import torch
 
 from openattn_plugin.ops.two_level.codebook import STRAYS
 from openattn_plugin.ops.two_level.pages import FILL_BITS, PAGE_ROWS, is_filled
+from openattn_plugin.ops.two_level.stretches import Stretches
 
 
 def members(index, sequence, kv_head):
@@ -25,7 +26,7 @@ def decoded_keys(decoder, sequence, kv_head):
 
 
 def assert_pages_are_true_to_their_rows(decoder):
-    """Every real row is a sink, recent, or in the pages and the summary of its nearest cluster or of the strays."""
+    """Every real row is an edge, or in the pages and the summary of its nearest cluster, the strays or its stretch."""
     index, codebook, group = decoder.layer.index, decoder.layer.codebook, decoder.q.shape[1] // decoder.k.shape[1]
     rounding = max(2 * torch.finfo(decoder.k.dtype).eps, 1e-9)
     for sequence, layout in enumerate(decoder.layer.plan.layouts):
@@ -46,6 +47,10 @@ def assert_pages_are_true_to_their_rows(decoder):
             if layout.clusters:
                 weights, directions = (x[sequence, kv_head].double() for x in (codebook.weights, codebook.directions))
                 metric = torch.cat([weights.sqrt().diag(), directions], dim=1)
+                fitted = layout.fitted_rows - layout.sink - layout.recent
+                stretches = torch.arange(len(k[fitted:]), device=k.device) // Stretches.of(layout).rows
+                assert torch.equal(labels[fitted:], layout.clusters + stretches)
+                k, labels = k[:fitted], labels[:fitted]
                 least, nearest = torch.cdist(k @ metric, centres[1 : layout.clusters] @ metric).min(1)
                 is_near = least.square() <= codebook.reaches[sequence, kv_head, nearest + 1]
                 assert (labels != (nearest + 1).where(is_near, STRAYS)).float().mean() < 0.003  # The odd near tie.

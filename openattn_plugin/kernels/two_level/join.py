@@ -1,13 +1,10 @@
-"""An aged row joins its nearest cluster, or the strays. A program does one head.
-
-Bound by latency, so what doesn't depend on the row is loaded before it.
-"""
+"""An aged row joins the newest stretch. Bound by latency. A program does one head."""
 
 import torch
 import triton
 import triton.language as tl
 
-from openattn_plugin.kernels.shapes import load_layout, padded
+from openattn_plugin.kernels.shapes import load_layout
 from openattn_plugin.kernels.two_level.records import (
     CENTRE,
     DEVIATION,
@@ -15,16 +12,13 @@ from openattn_plugin.kernels.two_level.records import (
     MEAN,
     MEAN_VALUE,
     PAGE_ROWS,
-    load_summary,
     reverse_bits,
 )
 from openattn_plugin.ops.index import Rows
 from openattn_plugin.ops.two_level import codebook
 from openattn_plugin.ops.two_level.index import PagedIndex
 
-_STRAYS, _CODE_LIMIT = tl.constexpr(codebook.STRAYS), tl.constexpr(codebook.CODE_LIMIT)
-_DIRECTIONS = tl.constexpr(codebook.DIRECTIONS)
-_LAUNCH = {"num_warps": 16}
+_CODE_LIMIT = tl.constexpr(codebook.CODE_LIMIT)
 
 
 @triton.jit
@@ -35,31 +29,19 @@ def _digits(gap, step):
 
 @triton.jit(do_not_specialize=["lag", "clusters", "pool"])
 def _join_page_kernel(
-    keys, values, length, is_real, layouts, weights, directions, reaches, counts, sums, summaries, codes, steps,
-    positions, pages, last_pages, used_pages, lag, capacity, real_stride, clusters, pool,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, CLUSTERS: tl.constexpr,
+    keys, values, length, is_real, layouts, stretches, weights, counts, sums, summaries, codes, steps,
+    positions, pages, last_pages, used_pages, used_clusters, lag, capacity, real_stride, clusters, pool,
+    HEADS: tl.constexpr, SIZE: tl.constexpr,
 ):  # fmt: skip
-    head, coordinate, cluster = tl.program_id(0).to(tl.int64), tl.arange(0, SIZE), tl.arange(0, CLUSTERS)
-    _, own_clusters, _, recent, first_member = load_layout(layouts, head // HEADS)
-    position, centres = (
-        tl.load(length) - 1 - lag - recent,
-        load_summary(summaries, head, CENTRE, cluster, clusters, SIZE),
-    )
+    head, coordinate = tl.program_id(0).to(tl.int64), tl.arange(0, SIZE)
+    sequence = head // HEADS
+    _, _, _, recent, first_member = load_layout(layouts, sequence)
+    position, in_use = tl.load(length) - 1 - lag - recent, tl.load(used_clusters + head)
+    stretch_rows, most_clusters = tl.load(stretches + 2 * sequence), tl.load(stretches + 2 * sequence + 1)
     weight, next_page = tl.load(weights + head * SIZE + coordinate), tl.load(used_pages + head)
-    reach = tl.load(reaches + head * clusters + cluster, cluster < clusters, other=0.0)
-    axes = tl.load(directions + (head * SIZE + coordinate[:, None]) * _DIRECTIONS + tl.arange(0, _DIRECTIONS)[None, :])
-    row = (head * capacity + tl.maximum(position, 0)) * SIZE + coordinate
+    row, label = (head * capacity + tl.maximum(position, 0)) * SIZE + coordinate, tl.maximum(in_use - 1, 0)
     k, v = tl.load(keys + row).to(tl.float32), tl.load(values + row).to(tl.float32)
-    joins = tl.load(is_real + head // HEADS * real_stride + position, position >= first_member, other=0) != 0
-
-    gaps = k[None, :] - centres
-    distances = tl.sum(gaps * gaps * weight[None, :], 1)
-    for turn in tl.static_range(_DIRECTIONS):
-        along = tl.sum(gaps * tl.sum(tl.where(tl.arange(0, _DIRECTIONS)[None, :] == turn, axes, 0.0), 1)[None, :], 1)
-        distances += along * along
-    distances = tl.where((cluster != _STRAYS) & (cluster < own_clusters), distances, float("inf"))
-    label = tl.min(tl.where((distances == tl.min(distances, 0)) & (distances <= reach), cluster, clusters), 0)
-    label = tl.where(label < clusters, label, _STRAYS)
+    joins = tl.load(is_real + sequence * real_stride + position, position >= first_member, other=0) != 0
     if joins:
         own, summary = head * clusters + label, summaries + (head * 4 * clusters + label) * SIZE + coordinate
         own_sums, term = sums + (head * 3 * clusters + label) * SIZE + coordinate, clusters * SIZE
@@ -91,6 +73,9 @@ def _join_page_kernel(
         tl.store(summary + MEAN * term, mean)
         tl.store(summary + DEVIATION * term, tl.sqrt(tl.maximum(square_sum / (rank + 1) - mean * mean, 0.0)))
         tl.store(summary + MEAN_VALUE * term, value_sum / (rank + 1))
+        if (rank + 1 >= stretch_rows) & (in_use < most_clusters):
+            tl.store(summary + CENTRE * term + SIZE, mean)
+            tl.store(used_clusters + head, in_use + 1)
 
 
 def join_triton(rows: Rows, index: PagedIndex, lag: int) -> None:
@@ -98,8 +83,8 @@ def join_triton(rows: Rows, index: PagedIndex, lag: int) -> None:
     with torch.cuda.device_of(is_real):
         _join_page_kernel[(batch * heads,)](
             storage.keys, storage.values, storage.device_length, is_real, index.layouts,
-            fitted.weights, fitted.directions, fitted.reaches, index.counts, index.sums, index.summaries,
-            index.codes, index.steps, index.positions, index.pages, index.last_pages, index.used_pages,
+            index.stretches, fitted.weights, index.counts, index.sums, index.summaries,
+            index.codes, index.steps, index.positions, index.pages, index.last_pages, index.used_pages, index.used_clusters,
             lag, storage.capacity, is_real.stride(0), clusters, index.pages.shape[-1],
-            HEADS=heads, SIZE=storage.keys.shape[3], CLUSTERS=padded(clusters), **_LAUNCH,
+            HEADS=heads, SIZE=storage.keys.shape[3], num_warps=1,
         )  # fmt: skip

@@ -47,13 +47,14 @@ def _load_records(pages, start, pool):
 
 @triton.jit(do_not_specialize=["clusters", "pool", "parts", "most_chosen"])
 def open_kernel(
-    layouts, counts, pages, logits, totals, peaks, terms, listed, plans,
+    layouts, counts, used_clusters, pages, logits, totals, peaks, terms, listed, plans,
     sigmas, most_opened, clusters, pool, parts, most_chosen,
     HEADS: tl.constexpr, GROUP: tl.constexpr, LANES: tl.constexpr, CLUSTERS: tl.constexpr, THREADS: tl.constexpr,
 ):  # fmt: skip
     head, cluster, lane = tl.program_id(0).to(tl.int64), tl.arange(0, CLUSTERS), tl.arange(0, LANES)
     plan, pages, listed = plans + head * PLAN_SIZE, pages + head * pool, listed + head * pool
-    millionths, own_clusters, _, _, _ = load_layout(layouts, head // HEADS)
+    millionths, _, _, _, _ = load_layout(layouts, head // HEADS)
+    own_clusters = tl.load(used_clusters + head)
     fixed, record, is_cluster = tl.load(plan + FIXED), _load_records(pages, 0, pool), cluster < clusters
     count = tl.load(counts + head * clusters + cluster, is_cluster, other=0)
     means = tl.load(logit_places(logits, head, MEAN, cluster, clusters, LANES), is_cluster[:, None], other=0.0)

@@ -47,7 +47,7 @@ def store_part(outs, totals, peaks, out, total, peak, head, part, parts, GROUP: 
 
 @triton.jit(do_not_specialize=["parts", "most_strata"])
 def merge_parts_kernel(
-    layouts, plans, outs, totals, peaks, takens, result, usage, parts, most_strata,
+    layouts, used_clusters, plans, outs, totals, peaks, takens, result, usage, parts, most_strata,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PARTS: tl.constexpr, PROXIES: tl.constexpr,
 ):  # fmt: skip
     """Bound by latency. A program takes one query."""
@@ -57,7 +57,8 @@ def merge_parts_kernel(
         is_part &= (part == 0) | (part >= parts - most_strata)
     peak, total = tl.load(peaks + own, is_part, other=NO_LOGIT), tl.load(totals + own, is_part, other=0.0)
     out = tl.load(outs + own[:, None] * SIZE + coordinate[None, :], is_part[:, None], other=0.0)
-    _, clusters, strata, _, _ = load_layout(layouts, head // HEADS)
+    _, _, strata, _, _ = load_layout(layouts, head // HEADS)
+    clusters = tl.load(used_clusters + head)
     plan, term = plans + head * PLAN_SIZE, tl.arange(0, 8)
     fixed, opened, real = tl.load(plan + FIXED), tl.load(plan + OPENED), tl.load(plan + REAL)
     taken = tl.load(takens + head * most_strata + part, part < most_strata, other=0)

@@ -45,9 +45,9 @@ def load_rows(stored, rows, SIZE: tl.constexpr):
 
 
 @triton.jit
-def load_summary(summaries, head, term, cluster, clusters, SIZE: tl.constexpr):
+def load_summary(summaries, head, term, cluster, clusters, in_use, SIZE: tl.constexpr):
     places = ((head * 4 + term) * clusters + cluster[:, None]) * SIZE + tl.arange(0, SIZE)[None, :]
-    return tl.load(summaries + places, cluster[:, None] < clusters, other=0.0)
+    return tl.load(summaries + places, cluster[:, None] < tl.maximum(in_use, 1), other=0.0)
 
 
 @triton.jit

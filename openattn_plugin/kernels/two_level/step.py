@@ -52,12 +52,12 @@ def step_triton(
     outs, totals, peaks = scratch(group * parts * size), scratch(group * parts), scratch(group * parts)
     summaries_kernel[1 + tiles, programs](
         q, storage.keys, storage.values, storage.device_length, is_real, index.layouts, index.sinks, codebook.weights,
-        index.counts, index.summaries, logits, digits, terms, plans, outs, totals, peaks,
+        index.counts, index.used_clusters, index.summaries, logits, digits, terms, plans, outs, totals, peaks,
         scale, storage.capacity, is_real.stride(0), clusters, index.sinks.shape[1], parts,
         **shape, LANES=lanes, SIZE=size, **_SUMMARIES,
     )  # fmt: skip
     open_kernel[(programs,)](
-        index.layouts, index.counts, index.pages, logits, totals, peaks, terms, listed, plans,
+        index.layouts, index.counts, index.used_clusters, index.pages, logits, totals, peaks, terms, listed, plans,
         float(settings.opening_sigmas), float(settings.most_opened), clusters, pool, parts, index.most_chosen,
         **shape, LANES=lanes, CLUSTERS=padded(clusters), **_OPEN,
     )  # fmt: skip
@@ -76,7 +76,7 @@ def step_triton(
 
     result = torch.empty_like(q)
     merge_parts_kernel[(programs * group,)](
-        index.layouts, plans, outs, totals, peaks, taken, result, usage, parts, index.most_strata,
+        index.layouts, index.used_clusters, plans, outs, totals, peaks, taken, result, usage, parts, index.most_strata,
         **shape, SIZE=size, PARTS=padded(parts), PROXIES=settings.proxies,
     )  # fmt: skip
     return result, Choice(listed, chosen, taken)

@@ -54,7 +54,7 @@ def _round_queries(queries, weight, digits, terms, head, scale, SIZE: tl.constex
 
 @triton.jit(do_not_specialize=["clusters", "most_sinks", "parts"])
 def summaries_kernel(
-    q, keys, values, length, is_real, layouts, sinks, weights, counts, summaries,
+    q, keys, values, length, is_real, layouts, sinks, weights, counts, used_clusters, summaries,
     logits, digits, terms, plans, outs, totals, peaks, scale, capacity, real_stride, clusters, most_sinks, parts,
     HEADS: tl.constexpr, GROUP: tl.constexpr, LANES: tl.constexpr, SIZE: tl.constexpr,
 ):  # fmt: skip
@@ -77,11 +77,12 @@ def summaries_kernel(
         _round_queries(queries, weight, digits, terms, head, scale, SIZE, LANES)
     else:
         cluster = (part - 1) * CLUSTER_TILE + tl.arange(0, CLUSTER_TILE)
+        in_use = tl.load(used_clusters + head)
         sizes = tl.load(counts + head * clusters + cluster, cluster < clusters, other=0)[:, None]
-        centres = load_summary(summaries, head, CENTRE, cluster, clusters, SIZE)
-        means = load_summary(summaries, head, MEAN, cluster, clusters, SIZE)
-        deviations = load_summary(summaries, head, DEVIATION, cluster, clusters, SIZE).to(tl.float32)
-        mean_values = load_summary(summaries, head, MEAN_VALUE, cluster, clusters, SIZE)
+        centres = load_summary(summaries, head, CENTRE, cluster, clusters, in_use, SIZE)
+        means = load_summary(summaries, head, MEAN, cluster, clusters, in_use, SIZE)
+        deviations = load_summary(summaries, head, DEVIATION, cluster, clusters, in_use, SIZE).to(tl.float32)
+        mean_values = load_summary(summaries, head, MEAN_VALUE, cluster, clusters, in_use, SIZE)
         scaled, is_cluster = queries.to(tl.float32) * scale, cluster[:, None] < clusters
         centre_logits, mean_logits = tl.dot(centres, queries) * scale, tl.dot(means, queries) * scale
         spreads = tl.sqrt(tl.dot(deviations * deviations, scaled * scaled))

@@ -48,7 +48,7 @@ def select_torch(q: Tensor, source: Rows, index: "FlatIndex", usage: Tensor) -> 
 
     fixed = (edge_rows >= 0).sum(-1, keepdim=True) + is_top.sum(-1, keepdim=True)
     real_rows = fixed + counts.sum(-1, keepdim=True)
-    total = index.exact_allowance(real_rows, fixed)
+    total = index.exact_allowance(real_rows, fixed, index.layouts[:, 1, None, None])
     quotas = water_fill(error_gate(q, counts, key_sums, square_sums), counts, total)
     rows, owners = _best_of_each_cluster(scores, labels, index.counts, quotas, index.most_chosen)
 

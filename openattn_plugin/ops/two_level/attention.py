@@ -41,7 +41,8 @@ def attend_torch(
 
     fixed = (edges >= 0).sum(-1, keepdim=True)
     real_rows = fixed + counts.sum(-1, keepdim=True)
-    allowance, spreads = index.exact_allowance(real_rows, fixed), (q.square() @ deviations.square().mT).sqrt()
+    allowance = index.exact_allowance(real_rows, fixed, index.used_clusters)
+    spreads = (q.square() @ deviations.square().mT).sqrt()
     is_open = open_clusters(mean_logits - normalisers, spreads, counts, allowance, real_rows, settings)
     records = index.pages[..., : storage.length // PAGE_ROWS + counts.shape[-1]].long()
     records *= is_open.gather(-1, records >> FILL_BITS)
@@ -50,7 +51,7 @@ def attend_torch(
     chosen, owners = best_rows(scores, index, records, allowance)
 
     exact, opened = fixed + (chosen >= 0).sum(-1, keepdim=True), (counts * is_open).sum(-1, keepdim=True)
-    add_usage(usage, real_rows, exact, index.layouts[:, 1, None, None], opened, index.layouts[:, 2, None, None])
+    add_usage(usage, real_rows, exact, index.used_clusters, opened, index.layouts[:, 2, None, None])
 
     read = torch.cat([edges, chosen], dim=-1)
     logits, values = torch.cat([edge_logits, logits_of(chosen)], dim=-1), gather_rows(storage.values, read)

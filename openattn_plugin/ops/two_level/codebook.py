@@ -85,19 +85,22 @@ def _points(keys: Tensor, weights: Tensor, directions: Tensor) -> Tensor:
     return torch.cat([keys * weights[:, None].sqrt(), keys @ directions], dim=-1)
 
 
-def encode(keys: Tensor, codebook: SharedCodebook, clusters: Tensor | int) -> tuple[Tensor, Tensor, Tensor]:
-    """Labels, codes and steps of `keys` (heads, rows, head size), from a codebook that has those heads and no batch.
-
-    A head uses its first `clusters`. The centres are in the storage's dtype, as the steps will be. Byte j of a code
-    has coordinate j, plus 7.5, in its low half, and coordinate j + d/2, less 0.5 and signed, in its high half.
-    """
-    centres, metric = wide(codebook.centres), (codebook.weights, codebook.directions)
-    cluster, mean = torch.arange(centres.shape[1], device=keys.device), centres[:, STRAYS, None]
-    points, centroids = _points(keys - mean, *metric), _points(centres - mean, *metric)
-    labels = nearest(points, centroids, (cluster != STRAYS) & (cluster < clusters))
+def label_rows(keys: Tensor, centres: Tensor, weights: Tensor, directions: Tensor, reaches: Tensor) -> Tensor:
+    """The nearest of the fitted `centres` for `keys` (heads, rows, head size), or the strays if it is out of reach."""
+    mean, is_fitted = centres[:, STRAYS, None], torch.arange(centres.shape[1], device=keys.device) != STRAYS
+    points, centroids = _points(keys - mean, weights, directions), _points(centres - mean, weights, directions)
+    labels = nearest(points, centroids, is_fitted)
     distances = points.sub_(centroids.take_along_dim(labels[..., None], 1)).square_().sum(-1)
-    labels = labels.where(distances <= codebook.reaches.gather(1, labels), STRAYS)
-    gaps = (keys - centres.take_along_dim(labels[..., None], 1)).mul_(codebook.weights[:, None])
-    steps = (gaps.abs().amax(-1) / CODE_LIMIT).to(codebook.centres.dtype)
+    return labels.where(distances <= reaches.gather(1, labels), STRAYS)
+
+
+def encode(keys: Tensor, centres: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Codes and steps of `keys` (..., rows, head size), each from its own centre, whose dtype the steps take.
+
+    Byte j of a code has coordinate j, plus 7.5, in its low half, and coordinate j + d/2, less 0.5 and signed, in its
+    high half.
+    """
+    gaps = (keys - centres).mul_(weights[..., None, :])
+    steps = (gaps.abs().amax(-1) / CODE_LIMIT).to(centres.dtype)
     low, high = (gaps / steps[..., None]).nan_to_num_(0).floor_().clamp_(-8, 7).chunk(2, dim=-1)
-    return labels, (16 * high + low + 8).to(torch.int8), steps
+    return (16 * high + low + 8).to(torch.int8), steps

@@ -37,7 +37,7 @@ def test_with_every_cluster_open_each_stratum_reads_its_best_rows_by_their_codes
     (layout,) = decoder.layer.plan.layouts
     slots, positions, _ = members(decoder.layer.index, 0, 0)
     logits = decoded_keys(decoder, 0, 0)[0] @ decoder.rows_of(0, 0)[0]
-    found, allowance = set(rows_read(decoder)[0][0].tolist()), int(0.1 * (prompt + 1) - 1.5 * layout.clusters)
+    found, allowance = set(rows_read(decoder)[0][0].tolist()), int(0.1 * (prompt + 1) - 1.5 * (layout.clusters + 1))
     expected = {*range(layout.sink), *range(prompt + 1 - layout.recent, prompt + 1)}
     share = (allowance - len(expected)) // strata
     for stratum in range(strata):
@@ -62,14 +62,29 @@ def test_an_odd_row_joins_the_strays_and_is_found_where_no_clusters_variance_poi
     q, k, v = torch.zeros(1, 1, 3012, 16), 0.3 * torch.randn(1, 1, 3012, 16), torch.randn(1, 1, 3012, 16)
     k[..., 1] += 14 * (torch.arange(3012) // 753)
     q[..., :-1, :] = 1
-    k[0, 0, [1000, 3001], 0], q[..., -1, 0], q[..., -1, 1] = 4, 20, 1
-    k[0, 0, [1000, 3001], 1] = 14  # In a cluster whose mean logit is 7 nats below the best.
+    k[0, 0, [1000, 2900], 0], q[..., -1, 0], q[..., -1, 1] = 4, 20, 1
+    k[0, 0, [1000, 2900], 1] = 14  # In a cluster whose mean logit is 7 nats below the best.
     decoder = Decoder(q, k, v, 3000, 0.02, preset="default")
     for _ in range(12):
         out = decoder.step()
     _, positions, labels = members(decoder.layer.index, 0, 0)
-    assert {1000, 3001} <= set(positions[labels == STRAYS].tolist())
+    assert {1000, 2900} <= set(positions[labels == STRAYS].tolist())
     assert error(out, decoder.dense()) < 0.02
+
+
+def test_keys_that_drift_after_the_fit_are_coded_as_finely_as_the_first_that_came():
+    plain = Decoder.random(2990, 2000, 0.1, batch=1, kv_heads=1)
+    drift = (torch.arange(2990) - 2000).clamp(min=0)[:, None] / 50
+    decoder = Decoder(plain.q, plain.k + drift, plain.v, 2000, 0.1, preset="default")
+    for _ in range(990):
+        decoder.step()
+    _, steps = decoded_keys(decoder, 0, 0)
+    assert steps[-200:].mean() < 1.1 * steps[2100:2300].mean()
+
+    grown, decoder.layer.index = decoder.layer.index, None
+    rebuilt = type(grown).build(decoder.rows, decoder.layer.plan.layouts, "torch")
+    for name in ("counts", "used_clusters", "summaries"):
+        torch.testing.assert_close(getattr(rebuilt, name), getattr(grown, name))
 
 
 @pytest.mark.parametrize(
