@@ -10,7 +10,8 @@ Programs start in the order of the mask's schedule. Logits are in base 2.
 
 Tracking each query's largest logit takes a third of the loop's instructions. bfloat16 weights have float32's range, so
 the "fixed" pass measures logits from the largest among the query's neighbours, and never rescales. The "repair" pass
-then redoes, with a running maximum, any tile that left the range. float16 takes one "running" pass.
+then redoes, with a running maximum, any tile that left the range. float16 takes one "running" pass. On Hopper,
+`hopper.py` has a faster "fixed" pass for the usual settings.
 """
 
 import math
@@ -21,16 +22,13 @@ import triton.language as tl
 from torch import Tensor
 
 from sinksparse_plugin.kernels import tiles
-from sinksparse_plugin.kernels.block_lists import disjoint_biases, is_kept, list_blocks
+from sinksparse_plugin.kernels.block_lists import disjoint_biases, list_blocks
 from sinksparse_plugin.kernels.pooling import Pooled, pool, real_keys
 from sinksparse_plugin.kernels.rounding import KEY_TILE, round_rows
+from sinksparse_plugin.kernels.rows import edge_biases, find_row, is_in_range, is_query
 from sinksparse_plugin.ops.block_mask import BlockMask
 from sinksparse_plugin.ops.pattern import Pattern
 from sinksparse_plugin.ops.rounding import without_padding
-
-# Totals within these bounds lost nothing to underflow, and left float32 room for the values that they weigh.
-_LEAST_TOTAL = tl.constexpr(2.0**-60)
-_GREATEST_TOTAL = tl.constexpr(2.0**80)
 
 
 @triton.jit
@@ -69,7 +67,7 @@ def _accumulate(out, total, peak, q, k, steps, v, batch, head, start, scale, bia
 
 @triton.jit(do_not_specialize=["tokens", "masked", "mask_start", "heads", "heads_per_mask", "exact_programs", "rows"])
 def _attention_kernel(
-    q, k, v, pooled_k, pooled_v, biases, query_steps, steps, pooled_steps, bits, lists, counts, schedule,
+    q, k, v, pooled_k, pooled_v, query_steps, steps, pooled_steps, biases, bits, lists, counts, schedule,
     key_mask, places, result, out_of_range, heads, heads_per_mask, exact_programs, rows, groups,
     tokens, masked, mask_start, scale,
     BLOCK: tl.constexpr, COMPENSATION: tl.constexpr, HEAD: tl.constexpr, PASS: tl.constexpr,
@@ -79,18 +77,10 @@ def _attention_kernel(
     if PASS == "repair":  # noqa: SIM102 (only this pass compiles the load)
         if tl.load(out_of_range + program) == 0:
             return
-    # The exact queries come first: they have the longest rows, and must not be what the launch ends on.
-    is_exact, turn = program < exact_programs, tl.maximum(program - exact_programs, 0)
-    place = tl.where(is_exact, program, turn // rows * rows + tl.load(schedule + turn % rows))
-    blocks = tl.cdiv(masked, BLOCK)
-    own_blocks = tl.where(is_exact, tl.cdiv(tokens - masked, BLOCK), blocks)
-    first_query = tl.where(is_exact, masked, 0) + place % own_blocks * BLOCK
-    head, batch = place // own_blocks % heads, place // own_blocks // heads
-    row = tl.where(is_exact, blocks, place % own_blocks)
-    mask_head = (batch * heads_per_mask + head).to(tl.int64)
-    row_bits = bits + (mask_head * blocks + row) * tl.cdiv(blocks, 8)
-    list_row = mask_head * (blocks + 1) + row
-    row_list, kept = lists + list_row * blocks, tl.load(counts + list_row)
+    batch, head, first_query, row_list, kept, edge, pooled, bias_row = find_row(
+        program, bits, lists, counts, schedule, heads, heads_per_mask, exact_programs, rows, groups, tokens, masked,
+        BLOCK, COMPENSATION,
+    )  # fmt: skip
 
     queries = q.load([batch, head, first_query, 0]).reshape(BLOCK, HEAD)
     if steps is not None:
@@ -113,36 +103,29 @@ def _attention_kernel(
             bias = tl.where(real_keys(key_mask, batch, start + lanes, tokens, mask_start, tokens, True), 0.0, -math.inf)
         out, total, peak = _accumulate(out, total, peak, queries, k, steps, v, batch, head, start, scale, bias, PASS)
 
-    keeps_last_block = is_exact | (is_kept(row_bits, blocks - 1, row < blocks) != 0)
-    edge = tl.where(keeps_last_block, masked // BLOCK * BLOCK, masked)
     for start in tl.range(tl.where(edge < tokens, edge // KEYS * KEYS, tokens), tokens, KEYS, num_stages=1):
-        is_seen = real_keys(key_mask, batch, start + lanes, tokens, mask_start, tokens, HAS_MASK)
-        edge_bias = tl.where(is_seen & (start + lanes >= edge), 0.0, -math.inf)
-        if COMPENSATION == "paper":  # It counts every token twice, and an exact token is a group of its own.
-            edge_bias += tl.where((start + lanes >= masked) & (row < blocks), 1.0, 0.0)
+        edge_bias = edge_biases(
+            start + lanes, edge, first_query, key_mask, batch, tokens, masked, mask_start, COMPENSATION, HAS_MASK
+        )
         out, total, peak = _accumulate(
             out, total, peak, queries, k, steps, v, batch, head, start, scale, edge_bias, PASS
         )
 
     if COMPENSATION != "none":
-        pools_nothing, bias_row = is_exact, batch
-        if COMPENSATION == "disjoint":
-            pools_nothing, bias_row = is_exact | (keeps_last_block & (kept == masked // BLOCK)), place
-        for start in range(0, tl.where(pools_nothing, 0, groups), KEYS):
+        for start in range(0, pooled, KEYS):
             log2 = tl.load(biases + bias_row.to(tl.int64) * groups + start + lanes)
             out, total, peak = _accumulate(
                 out, total, peak, queries, pooled_k, pooled_steps, pooled_v, batch, head, start, scale, log2, PASS
             )
 
     positions = first_query + tl.arange(0, BLOCK)
-    is_query = positions < tl.where(is_exact, tokens, masked)
+    is_stored = is_query(positions, first_query, tokens, masked)
     if places is not None:
-        positions = tl.load(places + positions, is_query)
+        positions = tl.load(places + positions, is_stored)
     offsets = ((batch.to(tl.int64) * tokens + positions[:, None]) * heads + head) * HEAD + tl.arange(0, HEAD)
-    tl.store(result + offsets, out * (1 / tl.where(total == 0, 1.0, total))[:, None], is_query[:, None])
+    tl.store(result + offsets, out * (1 / tl.where(total == 0, 1.0, total))[:, None], is_stored[:, None])
     if PASS == "fixed":
-        in_range = (total > _LEAST_TOTAL) & (total < _GREATEST_TOTAL)
-        tl.store(out_of_range + program, tl.max((is_query & ~in_range).to(tl.int32), 0))
+        tl.store(out_of_range + program, tl.max((is_stored & ~is_in_range(total)).to(tl.int32), 0))
 
 
 _tuned_kernel = triton.autotune(tiles.OTHER_TILES, key=["BLOCK", "HEAD"], cache_results=True)(_attention_kernel)
@@ -165,8 +148,8 @@ def hybrid_attention_triton(
     key_mask = None if key_mask is None else key_mask.contiguous()
     mask_start = tokens if key_mask is None else tokens - key_mask.shape[1]
     exact_programs = batch * heads * triton.cdiv(exact_tokens, pattern.block_size)
-    grid = (exact_programs + batch * heads * blocks,)
-    result, out_of_range = q.new_empty(batch, tokens, heads, size), q.new_empty(grid, dtype=torch.int32)
+    programs = exact_programs + batch * heads * blocks
+    result, out_of_range = q.new_empty(batch, tokens, heads, size), q.new_zeros(programs + 1, dtype=torch.int32)
     with torch.cuda.device_of(q):
         lists, counts = list_blocks(mask.bits, masked // pattern.block_size)
         if pooled is None and pattern.compensation != "none":
@@ -180,18 +163,29 @@ def hybrid_attention_triton(
             pooled_k, pooled_steps = round_rows(pooled_k, triton.cdiv(masked, pattern.group_size), centre)
             (q, query_steps), (k, steps) = round_rows(q, tokens, None), round_rows(k, tokens, centre)
 
+        arguments = (
+            biases, mask.bits, lists, counts, mask.schedule, key_mask, places, result, out_of_range,
+            heads, heads if masks > 1 else 0, exact_programs, masks * heads * blocks,
+            pooled_k.shape[2] if pooled else 0, tokens, masked, mask_start, math.log2(math.e) / math.sqrt(size),
+        )  # fmt: skip
+        constants = {"COMPENSATION": pattern.compensation, "HAS_MASK": key_mask is not None}
+        passes = ["running"] if v.dtype == torch.float16 else ["fixed", "repair"]
+        is_usual = q.dtype == torch.bfloat16 and pattern.block_size == 128 and mask_start >= masked
+        if is_usual and tiles.has_warp_roles(q.device):
+            from sinksparse_plugin.kernels.hopper import fixed_pass
+
+            fixed_pass((q, k, v, pooled_k, pooled_v), arguments, programs, **constants)
+            passes.remove("fixed")
+
         is_hopper = tiles.is_hopper(q.device)
         tile = tiles.HOPPER_TILE if is_hopper else tiles.OTHER_TILES[0]
-        for softmax_pass in ("running",) if v.dtype == torch.float16 else ("fixed", "repair"):
+        for softmax_pass in passes:
             is_tuned = not is_hopper and softmax_pass != "repair"
-            (_tuned_kernel if is_tuned else _attention_kernel)[grid](
+            (_tuned_kernel if is_tuned else _attention_kernel)[(programs,)](
                 tiles.row_descriptor(q, pattern.block_size),
                 *(tiles.row_descriptor(x, tiles.KEYS) for x in (k, v, pooled_k, pooled_v)),
-                biases, query_steps, steps, pooled_steps, mask.bits, lists, counts, mask.schedule, key_mask,
-                places, result, out_of_range, heads, heads if masks > 1 else 0, exact_programs, masks * heads * blocks,
-                pooled_k.shape[2] if pooled else 0, tokens, masked, mask_start, math.log2(math.e) / math.sqrt(size),
-                BLOCK=pattern.block_size, COMPENSATION=pattern.compensation, HEAD=size,
-                PASS=softmax_pass, HAS_MASK=key_mask is not None, MASK_IN_BLOCKS=mask_start < masked,
+                query_steps, steps, pooled_steps, *arguments,
+                **constants, BLOCK=pattern.block_size, HEAD=size, PASS=softmax_pass, MASK_IN_BLOCKS=mask_start < masked,
                 KEYS=tiles.KEYS, **{} if is_tuned else tile.all_kwargs(),
             )  # fmt: skip
     return result

@@ -19,6 +19,11 @@ def is_hopper(device: torch.device) -> bool:
     return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] == 9
 
 
+def has_warp_roles(device: torch.device) -> bool:
+    """Gluon is experimental, so it is used only under the releases that it is tested with. It can't be interpreted."""
+    return is_hopper(device) and triton.__version__.startswith(("3.6.", "3.7.")) and not triton.knobs.runtime.interpret
+
+
 def aligned(x: Tensor) -> Tensor:
     """`x`, copied only if a descriptor can't address it. Transposed and sliced views usually pass."""
     steps = [x.data_ptr(), *(stride * x.element_size() for stride in x.stride()[:-1])]

@@ -40,5 +40,6 @@ def launch_all(capability):
 def test_the_kernels_compile_and_fit_shared_memory_at_every_tile(capability):
     shared = shared_bytes_by_kernel("tests.sinksparse.test_compilation", capability)
     names = "attention", "bias", "error", "list", "mass", "pool", "projections", "round"
+    names += ("hopper_attention",) * (capability == 90)
     assert shared.keys() == {f"_{name}_kernel" for name in names}
     assert max(shared.values()) <= SHARED_BYTES[capability]

@@ -55,6 +55,20 @@ def test_attention_matches_one_softmax(
     check(*inputs(tokens, head_size, dtype), mask, block_size, group_size, compensation, **options)
 
 
+@needs_gpu
+@pytest.mark.parametrize("compensation", ["paper", "disjoint", "none"])
+@pytest.mark.parametrize(
+    ("tokens", "exact_tokens", "padded", "head_size"),
+    [(77, 0, None, 128), (2304, 0, None, 128), (2500, 301, "tail", 64)],
+)
+def test_hoppers_programs_take_several_turns_each(compensation, tokens, exact_tokens, padded, head_size):
+    mask = random_mask(2, 9, blocks=math.ceil((tokens - exact_tokens) / 128), device=DEVICE)
+    mask[:, 0], mask[:, 1, :, 1:] = True, False
+    mask[:, 1, :, 0] = True
+    options = {"exact_tokens": exact_tokens, "key_mask": padding(padded, tokens)}
+    check(*inputs(tokens, head_size, torch.bfloat16, 2, 9), mask, 128, 16, compensation, **options)
+
+
 @pytest.mark.parametrize("leading", [(), (2,), (2, 1)])
 def test_a_mask_is_broadcast(leading):
     check(*inputs(150, 64, torch.float16), random_mask(*leading, blocks=3, device=DEVICE), 64, 16, "disjoint")
@@ -83,17 +97,18 @@ def test_float16_stays_finite_with_activations_in_the_thousands():
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter reports the overflow.
 @pytest.mark.parametrize("shift", [0, 30, -30, 300, -300])
-def test_logits_far_from_those_of_a_querys_neighbours_are_repaired(shift):
+@pytest.mark.parametrize("block_size", [64, pytest.param(128, marks=needs_gpu)])
+def test_logits_far_from_those_of_a_querys_neighbours_are_repaired(shift, block_size):
     from sinksparse_plugin.kernels.attention import hybrid_attention_triton
 
     # In the interpreter float32 stands in for bfloat16, whose range it has.
     q, k, v = inputs(300, 64, torch.bfloat16 if ON_GPU else torch.float32)
     q[..., 0] = 8
-    k[:, :, :64, 0] += shift
-    mask = ~torch.eye(5, dtype=torch.bool, device=DEVICE).expand(1, 2, -1, -1)
-    pattern = Pattern(block_size=64, group_size=16, compensation="none")
+    k[:, :, :block_size, 0] += shift
+    mask = ~torch.eye(math.ceil(280 / block_size), dtype=torch.bool, device=DEVICE).expand(1, 2, -1, -1)
+    pattern = Pattern(block_size=block_size, group_size=16, compensation="none")
     found = hybrid_attention_triton(q, k, v, BlockMask(pack_bits(mask)), pattern, 20, None).transpose(1, 2)
-    exact = single_softmax(q.double(), k.double(), v.double(), mask, 64, 16, "none", 20)
+    exact = single_softmax(q.double(), k.double(), v.double(), mask, block_size, 16, "none", 20)
     assert error(found, exact) < (4e-3 if ON_GPU else 1e-4)
 
 
