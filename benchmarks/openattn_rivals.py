@@ -52,7 +52,7 @@ class _RivalStepper(Stepper):
 
     def _attend(self, own: OpenAttentionLayer, q: Tensor, scale: float, context: Context, reason: str | None) -> Tensor:
         storage, grouped = own.storage, q.float().unflatten(1, (own.storage.keys.shape[1], -1)) * scale
-        self.tally.count_sparse(q, storage.keys, "torch", None)
+        self.tally.count_sparse(1, "torch", None)
         ranks = self.rank(grouped, storage.in_use()[0].float()).clone()
         ranks[..., :_SINK] = ranks[..., -_RECENT:] = math.inf
         rows = ranks.topk(int(self.budget * storage.length), sorted=False).indices
@@ -71,7 +71,7 @@ class _RivalTally(Tally):
 
 def _start(name: str, size: float, model: Any, sparse_questions: bool) -> Run:
     (rank, overhead), adapter = RIVALS[name], Adapter(model)
-    options = None, "torch", sparse_questions, _RivalTally(size - overhead, size), rank
+    options = None, "torch", sparse_questions, False, _RivalTally(size - overhead, size), rank
     return Run(_RivalStepper(adapter, adapter.fingerprint(), Settings.from_preset(), size - overhead, *options))
 
 

@@ -1,10 +1,14 @@
 """Stock `generate()` with our cache. It makes its own before any forward hook runs, so it has to be wrapped."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from openattn_plugin.adapter import CACHE_KEYWORDS
 from openattn_plugin.cache import OpenAttentionCache
+from openattn_plugin.replay.graphs import borrowed_recorder
+from openattn_plugin.replay.obstacles import call_obstacle, device_obstacle
+from openattn_plugin.replay.replayer import Replayer
 from openattn_plugin.steps import Stepper
 from sparseattn_core.errors import InputError
 
@@ -31,11 +35,26 @@ def generate_with_cache(generate: Callable[..., Any], stepper: Stepper, *args: A
         kwargs["use_cache"] = True
     if option("prefill_chunk_size") and cache.get_seq_length() and stepper.adapter.cache_keyword != "cache":
         kwargs["prefill_chunk_size"] = input_tokens  # Older releases cut the cached tokens into chunks too.
-    cache.input_tokens = input_tokens
-    try:
+    with _answering(stepper, cache, input_tokens, option):
         return generate(*args, **kwargs)
-    finally:
-        cache.input_tokens = 0
+
+
+@contextmanager
+def _answering(
+    stepper: Stepper, cache: OpenAttentionCache, input_tokens: int, option: Callable[[str], Any]
+) -> Iterator[None]:
+    adapter = stepper.adapter
+    obstacle = (device_obstacle(adapter) or call_obstacle(adapter, option)) if stepper.compiles else "it was asked for"
+    with ExitStack() as undo:
+        if obstacle:
+            stepper.answers[id(cache)] = obstacle
+        else:
+            recorder = undo.enter_context(borrowed_recorder(adapter.decoder.device))
+            stepper.answers[id(cache)] = Replayer(adapter.decoder, cache, stepper.tally, recorder)
+        undo.callback(stepper.answers.pop, id(cache), None)
+        undo.callback(setattr, cache, "input_tokens", 0)
+        cache.input_tokens = input_tokens
+        yield
 
 
 def _rewind(cache: OpenAttentionCache, keywords: dict[str, Any], copies: int) -> int:

@@ -18,10 +18,30 @@ from openattn_plugin.ops.layout import READ_ALL
 from openattn_plugin.ops.settings import Settings
 from openattn_plugin.report import Report, Tally
 from openattn_plugin.routing import route
-from openattn_plugin.steps import Stepper
+from openattn_plugin.steps import FORWARD_KEYWORD, Stepper
 from sparseattn_core.backends import Backend, require_backend
 from sparseattn_core.errors import InputError
 from sparseattn_core.schema import require_share
+
+
+def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> Callable[[], None]:
+    """Pass a method to `wrapper` at each call, and give the function that undoes this."""
+    own, method = vars(owner).get(name), getattr(owner, name)
+    setattr(owner, name, wrapped := functools.update_wrapper(functools.partial(wrapper, method), method))
+
+    def undo() -> None:
+        if vars(owner).get(name) is wrapped:  # Otherwise it has been wrapped again, and ours stays, idle.
+            delattr(owner, name)
+            if own is not None:
+                setattr(owner, name, own)
+
+    return undo
+
+
+def _forward(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    stand_in = kwargs.pop(FORWARD_KEYWORD, None)
+    output = None if stand_in is None else stand_in()
+    return forward(*args, **kwargs) if output is None else output
 
 
 class _Patch:
@@ -33,13 +53,9 @@ class _Patch:
         self._undo.enter_context(adapter.decoder.register_forward_pre_hook(self._before_forward, with_kwargs=True))
         for attention in adapter.attentions:
             self._undo.callback(route(attention))
-        if hasattr(model := adapter.model, "generate"):
-            own_generate = vars(model).get("generate")
-            model.generate = functools.update_wrapper(functools.partial(self._generate, model.generate), model.generate)
-            if own_generate:
-                self._undo.callback(setattr, model, "generate", own_generate)
-            else:
-                self._undo.callback(delattr, model, "generate")
+        self._undo.callback(_wrap(adapter.decoder, "forward", _forward))
+        if hasattr(adapter.model, "generate"):
+            self._undo.callback(_wrap(adapter.model, "generate", self._generate))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Patch":
         """No run could end on a copy of the model, so the copy is stock."""
@@ -97,6 +113,7 @@ def apply(
     preset: str = "default",
     *,
     backend: Backend = "auto",
+    compile: bool = True,
     sparse_questions: bool = False,
     allow_other_weights: bool = False,
     **overrides: Any,
@@ -110,6 +127,7 @@ def apply(
         geometry: A `Geometry`, a path, or `hf://owner/repo/file`. With none, the prompt's own queries stand for it.
         preset: "default" or "paper".
         backend: "auto" takes the Triton kernels wherever they can run. "triton" raises where they can't.
+        compile: On CUDA, `generate()` compiles its decode steps and replays them from graphs, unless this is false.
         sparse_questions: Read what follows an indexed document sparsely too, one token at a time.
         allow_other_weights: Accept the geometry of another checkpoint of the same architecture.
         overrides: Single settings: see `Settings`.
@@ -123,7 +141,8 @@ def apply(
         geometry = geometry if isinstance(geometry, Geometry) else Geometry.load(geometry)
         remedy = "Calibrate this one, leave the geometry out, or pass allow_other_weights=True in Python."
         geometry.header.fingerprint.require_same(fingerprint, geometry.source, None if allow_other_weights else remedy)
-    return Run(Stepper(adapter, fingerprint, settings, budget, geometry, backend, sparse_questions, Tally(settings)))
+    options = backend, sparse_questions, compile
+    return Run(Stepper(adapter, fingerprint, settings, budget, geometry, *options, Tally(settings)))
 
 
 @torch.no_grad()

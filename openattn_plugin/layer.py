@@ -43,11 +43,19 @@ class OpenAttentionLayer(CacheLayerMixin):
     queries: QueryMemory
 
     def __init__(self) -> None:
-        super().__init__()
+        self.is_initialized = False  # The base class would also assign `keys` and `values`.
         self.plan: Plan | None = None
         self.codebook: Codebook | None = None
         self.index: Index | None = None
         self.has_queries = False
+
+    @property
+    def keys(self) -> Tensor | None:
+        return self.storage.keys[:, :, : self.storage.length] if self.is_initialized else None
+
+    @property
+    def values(self) -> Tensor | None:
+        return self.storage.values[:, :, : self.storage.length] if self.is_initialized else None
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         self.dtype, self.device = key_states.dtype, key_states.device
@@ -57,10 +65,10 @@ class OpenAttentionLayer(CacheLayerMixin):
         if not self.get_seq_length():
             self.lazy_initialization(key_states, value_states)
         self.storage.append(key_states, value_states)
-        self.keys, self.values = self.storage.in_use()
-        if self.keys.requires_grad and torch.is_grad_enabled():  # Autograd keeps these, and the storage will change.
-            return self.keys.clone(), self.values.clone()
-        return self.keys, self.values
+        keys, values = self.storage.in_use()
+        if keys.requires_grad and torch.is_grad_enabled():  # Autograd keeps these, and the storage will change.
+            return keys.clone(), values.clone()
+        return keys, values
 
     def get_seq_length(self) -> int:
         return self.storage.length if self.is_initialized else 0
@@ -74,13 +82,11 @@ class OpenAttentionLayer(CacheLayerMixin):
     def truncate(self, length: int) -> None:
         if length < self.get_seq_length():
             self.storage.resize(length)
-            self.keys, self.values = self.storage.in_use()
             if self.index is not None and length < self.index.length:
                 self.index = None
 
     def select(self, sequences: Tensor, order: list[int]) -> None:
         self.storage.select(sequences)
-        self.keys, self.values = self.storage.in_use()
         if self.has_queries:
             self.queries = self.queries.select(sequences)
         if self.plan is not None and self.codebook is not None:
@@ -120,7 +126,7 @@ class OpenAttentionLayer(CacheLayerMixin):
         """The index, brought up to the present rows, and what it is a function of."""
         storage, (settings, layouts), backend = self.storage, context.plan, context.backend
         rows = Rows(storage, context.is_real.to(self.device), self.fit(context))
-        if self.index is None or storage.length - self.index.length > SPARE_STEPS:
+        if self.index is None or not 0 <= storage.length - self.index.length < SPARE_STEPS:
             self.index = None  # Its memory is free before the next is built.
             self.index = SEARCHES[settings.search].index_type.build(rows, layouts, backend)
         if not self.index.has_room(storage):
@@ -133,3 +139,42 @@ class OpenAttentionLayer(CacheLayerMixin):
         """Sparse attention for the last row's queries (batch, heads, head size)."""
         index, rows = self.indexed(context)
         return index.attend(q, scale, rows, usage, context.plan.settings, context.backend)
+
+    # A step that a CUDA graph can replay has the host's work before and after its launches. No context means dense.
+
+    def is_ready(self, context: Context | None) -> bool:
+        storage, index = self.storage, self.index
+        if storage.length == storage.capacity or context is None:
+            return storage.length < storage.capacity
+        return (
+            index is not None and self.plan == context.plan and index.length > storage.length and index.spare_steps > 0
+        )
+
+    def get_ready(self, context: Context | None) -> None:
+        length = self.storage.length
+        self.storage.reserve(length + 1)
+        if context is not None:
+            self.storage.resize(length + 1)  # The row isn't there yet, but it is recent, so the index won't read it.
+            self.indexed(context)
+            self.storage.resize(length)
+
+    def launch_dense(self, is_real: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        from openattn_plugin.kernels.dense import dense_step_triton
+
+        return dense_step_triton(q, k, v, scale, self.storage, is_real)
+
+    def launch_sparse(self, context: Context, usage: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        assert self.index is not None
+        rows = Rows(self.storage, context.is_real, self.codebook)
+        return self.index.launch_step(q, k, v, scale, rows, usage, context.plan.settings)
+
+    def count_step(self, context: Context | None) -> None:
+        self.storage.length += 1
+        if context is not None and self.index is not None:
+            self.index.length += 1
+            self.index.spare_steps -= 1
+
+    def undo_step(self, length: int) -> None:
+        """However far its launches got."""
+        self.storage.resize(length)
+        self.index = None

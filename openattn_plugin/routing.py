@@ -16,6 +16,8 @@ from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama.modeling_llama import eager_attention_forward
 
+from openattn_plugin.replay.compiled import COMPILED_KEYWORD, attend_new_row
+
 STEP_KEYWORD = "openattn_step"  # The forward hook passes each layer its step under this name.
 _NAME = "openattention"
 # cuDNN plans again for each new length, which takes longer than the step.
@@ -23,6 +25,8 @@ _DECODE_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, 
 
 
 def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **kwargs: Any) -> tuple[Tensor, Any]:
+    if kwargs.get(COMPILED_KEYWORD):
+        return attend_new_row(query[:, :, 0], key[:, :, 0], value[:, :, 0], kwargs["scaling"])[:, None], None
     if (step := kwargs.pop(STEP_KEYWORD, None)) is not None:
         out = step(module.layer_idx, query, kwargs)
         if out is not None:

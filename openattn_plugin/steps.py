@@ -1,29 +1,30 @@
 """Deciding, before each forward call, whether its attention is sparse, and running it if so."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from openattn_plugin.adapter import CACHE_KEYWORDS, Adapter
+from openattn_plugin.automatic import reason_to_stay_dense
 from openattn_plugin.cache import OpenAttentionCache
 from openattn_plugin.geometry import Geometry
 from openattn_plugin.layer import Context, OpenAttentionLayer
 from openattn_plugin.ledger import UNKNOWN_TOKEN
 from openattn_plugin.ops.layout import READ_ALL
 from openattn_plugin.ops.settings import Settings
+from openattn_plugin.replay.replayer import Replayer
 from openattn_plugin.report import Tally
 from openattn_plugin.routing import STEP_KEYWORD
 from sparseattn_core.backends import Backend, choose_backend
 from sparseattn_core.errors import UnsupportedError
 from sparseattn_core.fingerprint import Fingerprint
 
-# Of one layer's keys and values. Up to here an eager step takes the host longer to launch than dense attention takes
-# the GPU to read: see benchmarks/openattn_eager.py.
-_BREAK_EVEN_BYTES = 8 * 2**30
+FORWARD_KEYWORD = "openattn_forward"  # The forward hook passes what may stand in for the whole decoder by this name.
 
 Step = Callable[[int, Tensor, dict[str, Any]], Tensor | None]  # A layer's output, or None for stock attention.
 
@@ -37,7 +38,10 @@ class Stepper:
     geometry: Geometry | None
     backend: Backend
     sparse_questions: bool
+    compiles: bool
     tally: Tally
+    # By the id of each cache that `generate()` is filling: its replayer, or why it has none.
+    answers: dict[int, Replayer | str] = field(default_factory=dict, init=False)
 
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The decoder's keywords, with a cache if it would have made one, and the step for its layers."""
@@ -79,12 +83,17 @@ class Stepper:
             is_draft = 0 < cache.input_tokens <= cache.ledger.length - token_ids.shape[1]
             if not self.sparse_questions or cache.prompt_rows is None or is_draft:
                 return partial(self._prefill, cache)
-        if reason := self._reason_for_dense(cache, keywords):
-            return partial(self._dense, reason)
-        context, reason = self.context(cache)
+        eager_reason = self._reason_for_eager(cache, keywords) if is_decoding else "it is no decode step"
+        context, reason = self._choose_context(cache, keywords, is_replayed=eager_reason is None)
+        if eager_reason is None:
+            keywords[FORWARD_KEYWORD] = partial(
+                self._replay, cache, token_ids, keywords["position_ids"], context, reason
+            )
+        elif is_decoding:
+            self.tally.count_step(eager_reason)
+        if context is None:
+            return partial(self._dense, str(reason))
         contexts = [context] if is_decoding else _token_contexts(cache, context, token_ids.shape[1], self.budget)
-        if all(layout == READ_ALL for layout in context.plan.layouts):
-            return partial(self._dense, "the context is too short for the budget")
         keywords["attention_mask"] = None  # The ledger has it, and transformers would wait for the device to read it.
         return partial(self._sparse, cache, contexts, reason)
 
@@ -110,19 +119,53 @@ class Stepper:
         plan = cache.plan(ledger.real_rows, self.budget, self.settings)
         return Context(plan, ledger.is_real, ledger.real_rows, self.adapter.frequencies, backend), reason
 
-    def _reason_for_dense(self, cache: OpenAttentionCache, keywords: dict[str, Any]) -> str | None:
-        if self.budget == 1:
-            return "the budget is 1"
+    def _reason_for_eager(self, cache: OpenAttentionCache, keywords: dict[str, Any]) -> str | None:
+        replayer = self.answers.get(id(cache), "the step is not one of generate()'s")
+        if isinstance(replayer, str):
+            return replayer
         if cache.custom_mask_start is not None:
             return "the attention mask is a custom one"
+        if keywords.get("input_ids") is None or keywords.get("position_ids") is None:
+            return "the step has no token ids or no positions"
+        _, reason = self._choose_backend(cache)
+        return f"the kernels can't run, since {reason}" if reason else replayer.failure
+
+    def _choose_context(
+        self, cache: OpenAttentionCache, keywords: dict[str, Any], is_replayed: bool
+    ) -> tuple[Context | None, str | None]:
+        """As `context`, or None and why the step is dense."""
+        if self.budget == 1:
+            return None, "the budget is 1"
+        if cache.custom_mask_start is not None:
+            return None, "the attention mask is a custom one"
         if keywords.get("output_attentions"):
-            return "the attention weights are asked for"
-        if self.budget is None and (
-            2 * cache.layers[0].storage.in_use()[0].nbytes <= _BREAK_EVEN_BYTES
-            or self._choose_backend(cache)[0] != "triton"
-        ):
-            return "sparse would be slower here, and no budget was given"
-        return None
+            return None, "the attention weights are asked for"
+        context, reason = self.context(cache)
+        if self.budget is None and (dense_reason := reason_to_stay_dense(cache, context, is_replayed)):
+            return None, dense_reason
+        if all(layout == READ_ALL for layout in context.plan.layouts):
+            return None, "the context is too short for the budget"
+        return context, reason
+
+    @torch.compiler.disable
+    def _replay(
+        self,
+        cache: OpenAttentionCache,
+        token_ids: Tensor,
+        positions: Tensor,
+        context: Context | None,
+        reason: str | None,
+    ) -> BaseModelOutputWithPast | None:
+        """The decoder's output, or None if it must run eagerly after all."""
+        replayer = self.answers[id(cache)]
+        assert isinstance(replayer, Replayer)
+        if (hidden := replayer.step(token_ids, positions, context)) is None:
+            return None
+        if context is None:
+            self.tally.dense_calls[str(reason)] += len(cache.layers)
+        else:
+            self.tally.count_sparse(len(cache.layers), context.backend, reason)
+        return BaseModelOutputWithPast(hidden, cache)
 
     def _dense(self, reason: str, layer: int, q: Tensor, kwargs: dict[str, Any]) -> None:
         self.tally.dense_calls[reason] += 1
@@ -154,7 +197,8 @@ class Stepper:
         return out
 
     def _attend(self, own: OpenAttentionLayer, q: Tensor, scale: float, context: Context, reason: str | None) -> Tensor:
-        return own.decode(q, scale, context, self.tally.count_sparse(q, own.storage.keys, context.backend, reason))
+        self.tally.count_sparse(1, context.backend, reason)
+        return own.decode(q, scale, context, self.tally.usage_for(q, own.storage.keys))
 
 
 def _token_contexts(cache: OpenAttentionCache, last: Context, tokens: int, budget: float | None) -> list[Context]:

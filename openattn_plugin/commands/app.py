@@ -139,19 +139,20 @@ def bench(
     shape: Annotated[
         list[str] | None, Option(help="BATCHxTOKENS, such as 8x128K; repeatable. Default: suits the device.")
     ] = None,
-    part: Annotated[Literal["all", "step", "build"], Option(help="What to time.")] = "all",
+    part: Annotated[Literal["all", "step", "build", "generate"], Option(help="What to time.")] = "all",
     budget: float = 0.01,
     preset: Presets = None,
+    static: Annotated[bool, Option(help="Also time stock's static cache, which takes minutes to compile.")] = True,
     recording: Annotated[
         Path | None, Option(help="Tensors recorded from SmolLM2. They are made if the file isn't there.")
     ] = None,
     device: cli.DeviceOption = None,
     json: cli.JsonOption = False,
 ) -> None:
-    """Time one layer's decode step, and the building of its index, at Llama-3.1-8B's shape."""
+    """Time one layer's decode step, the building of its index, and generate(), at Llama-3.1-8B's shape."""
     from openattn_plugin.commands.bench import run_bench
 
-    run_bench(shape, part, budget, preset or ["default"], recording, device, json)
+    run_bench(shape, part, budget, preset or ["default"], static, recording, device, json)
 
 
 def main() -> None:

@@ -10,6 +10,8 @@ from openattn_plugin.commands.recipe import Recipe
 from openattn_plugin.ops.layout import READ_ALL, choose_layout
 from openattn_plugin.ops.settings import Settings
 from openattn_plugin.timing.build import BuildTiming, time_build
+from openattn_plugin.timing.generation import GenerationTiming, time_generation
+from openattn_plugin.timing.model import fits_in_memory
 from openattn_plugin.timing.recording import Recording
 from openattn_plugin.timing.step import StepTiming, time_step
 from openattn_plugin.timing.workload import Workload
@@ -20,6 +22,7 @@ from sparseattn_core.outputs import prepare_output
 from sparseattn_core.schema import require_share
 
 Case = tuple[int, int, Settings]  # With the batch and the tokens first.
+_NEW_TOKENS = 512
 
 
 def _parse_shape(text: str, budget: float, settings: Settings) -> Case:
@@ -48,6 +51,7 @@ def run_bench(
     part: str,
     budget: float,
     presets: list[str],
+    with_static: bool,
     file: Path | None,
     device_name: str | None,
     as_json: bool,
@@ -56,19 +60,32 @@ def run_bench(
     settings, device = list(map(Settings.from_preset, presets)), choose_device(device_name)
     names = names or (["1x32K", "1x128K", "8x32K", "8x128K"] if device.type == "cuda" else ["1x4K"])
     shapes = [_parse_shape(name, budget, own) for name in names for own in settings]
+    whole = [case for case in shapes if fits_in_memory(*case[:2], device)]
+    if part == "generate" and not whole:
+        raise InputError(
+            "Timing generate() needs a CUDA GPU with room for an 8B model and its cache. Try a smaller shape."
+        )
     recording, dtype = _recording(file, device), choose_dtype("bfloat16", device)
 
     def workload(case: Case) -> Workload:
         torch.manual_seed(0)
         return Workload(recording, *case[:2], budget, case[2], device, dtype)
 
+    def generation(case: Case) -> GenerationTiming:
+        return time_generation(workload((1, *case[1:])), case[0], _NEW_TOKENS, with_static)
+
     singles = list(dict.fromkeys((1, tokens, own) for _, tokens, own in shapes))
     parts = {
         "step": Part("One layer's decode step", shapes, lambda shape: time_step(workload(shape)), _step_row),
         "build": Part("Building one layer's index", singles, lambda shape: time_build(workload(shape)), _build_row),
+        "generate": Part("A token in generate()", whole, generation, _generation_row),
     }
     context = {"device": describe(device), "budget": budget, "settings": [own.in_use() for own in settings]}
     run_parts(parts, part, f"{describe(device)}; budget {budget}", context, as_json)
+
+
+def _listed(values: dict[str, float], form: str) -> str:
+    return ", ".join(format(value, form) for value in values.values())
 
 
 def _step_row(timing: StepTiming) -> dict[str, str]:
@@ -82,6 +99,7 @@ def _step_row(timing: StepTiming) -> dict[str, str]:
         "error": f"{timing.relative_error:.0e}",
         **{f"{name} µs": f"{time:.0f}" for name, time in timing.microseconds.items()},
         "speed-up": f"{timing.speed_up:.2f}×",
+        "TB/s: ours, dense": _listed(timing.terabytes_a_second, ".2f"),
     }
 
 
@@ -93,4 +111,23 @@ def _build_row(timing: BuildTiming) -> dict[str, str]:
         **{f"{name} ms": f"{time:.1f}" for name, time in timing.milliseconds.items()},
         "share of the prefill": f"{timing.time_share:.1%}",
         "share of the cache's memory": f"{timing.memory_share:.1%}",
+    }
+
+
+def _generation_row(timing: GenerationTiming) -> dict[str, str]:
+    def column(title: str, values: dict[str, float], form: str) -> dict[str, str]:
+        return {f"{title}: {'; '.join(values)}": _listed(values, form)}
+
+    return {
+        "batch × tokens": f"{timing.batch} × {timing.tokens:,}",
+        "preset": timing.preset,
+        **{f"{name} ms": f"{time:.2f}" for name, time in timing.milliseconds.items()},
+        **{f"against {name}": f"{ratio:.2f}×" for name, ratio in timing.speed_ups.items()},
+        "bytes read": f"{timing.bytes_read:.1%}",
+        "error": f"{timing.relative_error:.0e}",
+        **column("TB/s", timing.terabytes_a_second, ".2f"),
+        **column("first ms", timing.first_milliseconds, ".0f"),
+        **column("slowest ms", timing.slowest_milliseconds, ".0f"),
+        **column("warm-up s", timing.warm_up_seconds, ".1f"),
+        **column("tokens to gain on", timing.repaid_after, ".0f"),
     }

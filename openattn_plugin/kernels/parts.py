@@ -1,16 +1,34 @@
-"""A softmax in parts, and their merge. A head's parts are its edge rows, its tiles of proxies, and its strata.
+"""A softmax in parts, and their merge.
 
-A stratum weighs each row by its own weight less its cluster's, since the proxy stands for the whole cluster. Its total
-may therefore be negative.
+A group's queries lie along the last axis of every tile, in lanes, since the tensor cores pad that axis the least.
 """
 
 import triton
 import triton.language as tl
 
-from openattn_plugin.kernels.shapes import load_layout
-from openattn_plugin.kernels.two_level.records import FIXED, OPENED, PLAN_SIZE, REAL, load_rows
+from openattn_plugin.kernels.shapes import load_rows
 
 NO_LOGIT = tl.constexpr(-1e30)  # Finite, so that nothing to attend to gives zeros.
+_LEAST_LANES = 4
+
+
+def count_lanes(group: int) -> int:
+    return max(triton.next_power_of_2(group), _LEAST_LANES)
+
+
+@triton.jit
+def load_queries(q, head, SIZE: tl.constexpr, GROUP: tl.constexpr, LANES: tl.constexpr):
+    lane = tl.arange(0, LANES)[None, :]
+    return tl.load(q + (head * GROUP + lane) * SIZE + tl.arange(0, SIZE)[:, None], lane < GROUP, other=0.0)
+
+
+@triton.jit
+def append_row(keys, values, new_keys, new_values, head, row, SIZE: tl.constexpr):
+    """To one head's `keys` and `values`. The program may read the row back."""
+    coordinate = tl.arange(0, SIZE)
+    tl.store(keys + row * SIZE + coordinate, tl.load(new_keys + head * SIZE + coordinate))
+    tl.store(values + row * SIZE + coordinate, tl.load(new_values + head * SIZE + coordinate))
+    tl.debug_barrier()
 
 
 @triton.jit
@@ -45,27 +63,11 @@ def store_part(outs, totals, peaks, out, total, peak, head, part, parts, GROUP: 
     tl.store(peaks + own, peak, lane < GROUP)
 
 
-@triton.jit(do_not_specialize=["parts", "most_strata"])
-def merge_parts_kernel(
-    layouts, used_clusters, plans, outs, totals, peaks, takens, result, usage, parts, most_strata,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PARTS: tl.constexpr, PROXIES: tl.constexpr,
-):  # fmt: skip
-    """Bound by latency. A program takes one query."""
-    query, part, coordinate = tl.program_id(0).to(tl.int64), tl.arange(0, PARTS), tl.arange(0, SIZE)
-    head, own, is_part = query // GROUP, query * parts + part, part < parts
-    if not PROXIES:
-        is_part &= (part == 0) | (part >= parts - most_strata)
+@triton.jit
+def merge_parts(outs, totals, peaks, result, query, parts, is_part, SIZE: tl.constexpr):
+    own, coordinate = query * parts + tl.arange(0, is_part.shape[0]), tl.arange(0, SIZE)
     peak, total = tl.load(peaks + own, is_part, other=NO_LOGIT), tl.load(totals + own, is_part, other=0.0)
     out = tl.load(outs + own[:, None] * SIZE + coordinate[None, :], is_part[:, None], other=0.0)
-    _, _, strata, _, _ = load_layout(layouts, head // HEADS)
-    clusters = tl.load(used_clusters + head)
-    plan, term = plans + head * PLAN_SIZE, tl.arange(0, 8)
-    fixed, opened, real = tl.load(plan + FIXED), tl.load(plan + OPENED), tl.load(plan + REAL)
-    taken = tl.load(takens + head * most_strata + part, part < most_strata, other=0)
-
     weights = tl.exp(peak - tl.max(peak, 0))
     whole = tl.sum(total * weights, 0)
     tl.store(result + query * SIZE + coordinate, tl.sum(out * weights[:, None], 0) / tl.where(whole == 0, 1.0, whole))
-    terms = tl.where(term == 0, fixed + tl.sum(taken, 0), tl.where(term == 1, clusters, tl.where(term == 2, opened, 1)))
-    terms = tl.where(term == 3, strata, terms) / tl.maximum(real, 1)
-    tl.atomic_add(usage + query * 5 + term, terms.to(tl.float64), term < 5, sem="relaxed")

@@ -42,10 +42,13 @@ def assign(points: Tensor, centroids: Tensor, backend: Backend) -> tuple[Tensor,
     return labels, *sum_by_label(points, labels, centroids.shape[1])
 
 
+def evenly_spaced(points: Tensor, count: int) -> Tensor:
+    """Where k-means starts, so that it is repeatable and leaves the random state alone."""
+    return points[:, (2 * torch.arange(count, device=points.device) + 1) * points.shape[1] // (2 * count)]
+
+
 def fit_centroids(points: Tensor, clusters: int, rounds: int, backend: Backend) -> Tensor:
-    """It starts from evenly spaced rows, so it is repeatable and leaves the random state alone."""
-    starts = (2 * torch.arange(clusters, device=points.device) + 1) * points.shape[1] // (2 * clusters)
-    centroids = points[:, starts]
+    centroids = evenly_spaced(points, clusters)
     for _ in range(rounds):
         _, sums, counts = assign(points, centroids, backend)
         centroids = torch.where(counts[..., None] > 0, sums / counts[..., None], centroids)

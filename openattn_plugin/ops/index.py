@@ -17,7 +17,7 @@ from openattn_plugin.ops.storage import Storage
 from openattn_plugin.ops.usage import Heads
 from sparseattn_core.backends import Backend
 
-SPARE_STEPS = 128  # Room is made for so many steps at a time, so the host knows when without asking the device.
+SPARE_STEPS = 128  # Room is made for steps to come, so that the host knows when without asking the device.
 
 
 class Rows(NamedTuple):
@@ -35,7 +35,7 @@ class Index(PerSequence, ABC):
     sinks: Tensor  # int32 (batch, most sink rows): positions, or -1.
     counts: Tensor  # int32 (batch, heads that have clusters, clusters)
     sums: Tensor  # (batch, the same heads, 3, clusters, head size): of k, k² and v.
-    length: int  # The storage's length when a row last joined.
+    length: int  # The storage's length at the step that the index is ready for.
     capacity: int
     most_recent: int
     spare_steps: int = 0
@@ -60,17 +60,18 @@ class Index(PerSequence, ABC):
         return {"layouts": torch.cat([table, sinks.amax(1, True) + 1], dim=1), "sinks": sinks, **sizes}, members
 
     def has_room(self, storage: Storage) -> bool:
-        return self.spare_steps >= max(storage.length - self.length, 1) and self.capacity == storage.capacity
+        """For the rows that have aged, and for one more."""
+        return self.spare_steps > storage.length - self.length and self.capacity == storage.capacity
 
     def make_room(self, capacity: int, layouts: tuple[Layout, ...], real_rows: list[int], backend: Backend) -> None:
         with lasting(self.counts.device):
-            self._make_room(capacity - self.capacity, backend)
-        self.capacity, self.spare_steps = capacity, SPARE_STEPS
+            self.spare_steps, self.capacity = self._make_room(capacity - self.capacity, backend), capacity
         pairs = zip(layouts, real_rows, strict=True)
-        self.most_chosen = max((rows + SPARE_STEPS) * layout.millionths // MILLION for layout, rows in pairs)
+        self.most_chosen = max((rows + self.spare_steps) * layout.millionths // MILLION for layout, rows in pairs)
 
     @abstractmethod
-    def _make_room(self, growth: int, backend: Backend) -> None: ...
+    def _make_room(self, growth: int, backend: Backend) -> int:
+        """Gives the number of steps that there is room for."""
 
     def catch_up(self, rows: Rows, backend: Backend) -> None:
         """The rows that have aged since the last call join their clusters. There must be room."""
@@ -126,6 +127,15 @@ class Index(PerSequence, ABC):
                 return self._attend_triton(q.contiguous(), scale, rows, usage, settings)
         with lasting(q.device):
             return self._attend_torch(wide(q) * scale, rows, usage, settings).to(q.dtype)
+
+    def launch_step(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, rows: Rows, usage: Tensor, settings: Settings
+    ) -> Tensor:
+        """Append a row, attend, and get ready for the next step, all in kernels. The host's counts stay as they are."""
+        rows.storage.append_on_device(k[:, :, None], v[:, :, None])
+        out = self._attend_triton(q, scale, rows, usage, settings)
+        self._join_triton(rows, lag=-1)
+        return out
 
     @abstractmethod
     def _attend_torch(self, q: Tensor, rows: Rows, usage: Tensor, settings: Settings) -> Tensor:

@@ -42,20 +42,18 @@ class QueryMemory(PerSequence):
             positions, seen = positions.expand(batch, -1), is_real[:, -tokens:].cumsum(-1)
             count = seen[:, -1:]
 
-            def real_queries(ranks: Tensor) -> Tensor:
-                places = torch.searchsorted(seen, ranks + 1).clamp(max=tokens - 1)
-                chosen = wide(q.gather(2, places[:, None, :, None].expand(-1, heads, -1, size)))
-                unturned = rotate(chosen, -positions.gather(1, places)[:, None], frequencies)
-                return unturned.where(((ranks >= 0) & (ranks < count))[:, None, :, None], 0)
-
             steps = torch.arange(_SAMPLES, device=q.device)
-            sample = real_queries((2 * steps + 1) * count // (2 * _SAMPLES))
+            last = count - QUESTION_TOKENS + steps[:QUESTION_TOKENS]
+            ranks = torch.cat([(2 * steps + 1) * count // (2 * _SAMPLES), last], dim=1)  # Among the real queries.
+            places = torch.searchsorted(seen, ranks + 1).clamp(max=tokens - 1)
+            chosen = wide(q.gather(2, places[:, None, :, None].expand(-1, heads, -1, size)))
+            unturned = rotate(chosen, -positions.gather(1, places)[:, None], frequencies)
+            sample, question = unturned.where(((ranks >= 0) & (ranks < count))[:, None, :, None], 0).split(_SAMPLES, 2)
             self.moment_sum = self.moment_sum + sample.mT @ sample * (count / _SAMPLES)[..., None, None]
             self.count = self.count + count[:, 0]
 
-            ranks = count - QUESTION_TOKENS + steps[:QUESTION_TOKENS]
-            older = (ranks + QUESTION_TOKENS).clamp(max=QUESTION_TOKENS - 1)[:, None, :, None].expand_as(self.question)
-            self.question = real_queries(ranks).where(ranks[:, None, :, None] >= 0, self.question.gather(2, older))
+            older = (last + QUESTION_TOKENS).clamp(max=QUESTION_TOKENS - 1)[:, None, :, None].expand_as(self.question)
+            self.question = question.where(last[:, None, :, None] >= 0, self.question.gather(2, older))
             self.position_offset = (positions.amax(-1) + 1 - is_real.sum(-1)).to(self.count.dtype)
 
     def geometry(self, sequence: int, rows: int, frequencies: Tensor) -> Tensor:

@@ -30,18 +30,26 @@ class Storage:
     def in_use(self) -> tuple[Tensor, Tensor]:
         return self.keys[:, :, : self.length], self.values[:, :, : self.length]
 
+    def reserve(self, rows: int) -> None:
+        if rows > self.capacity:
+            self.keys = self._grown(self.keys, capacity_for(rows))
+            self.values = self._grown(self.values, capacity_for(rows))
+
     def append(self, keys: Tensor, values: Tensor) -> None:
         end = self.length + keys.shape[2]
-        if end > self.capacity:
-            self.keys = self._grown(self.keys, capacity_for(end))
-            self.values = self._grown(self.values, capacity_for(end))
-        for stored, new in ((self.keys, keys), (self.values, values)):
-            if new.shape[2] == 1 and not new.requires_grad:
-                stored.index_copy_(2, self.device_length, new.to(stored.dtype))
-            else:
-                stored[:, :, self.length : end] = new
-        self.device_length += keys.shape[2]
+        self.reserve(end)
+        if keys.shape[2] == 1 and not (keys.requires_grad or values.requires_grad):
+            self.append_on_device(keys, values)
+        else:
+            self.keys[:, :, self.length : end], self.values[:, :, self.length : end] = keys, values
+            self.device_length += keys.shape[2]
         self.length = end
+
+    def append_on_device(self, keys: Tensor, values: Tensor) -> None:
+        """One row, for which there must be room. `length` stays as it is."""
+        for stored, new in ((self.keys, keys), (self.values, values)):
+            stored.index_copy_(2, self.device_length, new.to(stored.dtype))
+        self.device_length += 1
 
     def resize(self, length: int) -> None:
         """Rows past the length keep their values until others are appended."""

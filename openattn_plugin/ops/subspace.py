@@ -21,8 +21,9 @@ def iterate_subspace(matrices: Tensor, rank: int) -> tuple[Tensor, Tensor]:
     identity = torch.eye(diagonal.shape[-1], dtype=matrices.dtype, device=matrices.device)
     # The ridge keeps the Cholesky factor sound, and moves no eigenvector.
     ridged = matrices / diagonal.sum(-1).clamp(min=1e-30)[..., None, None] + 1e-5 * identity
-    rows = identity[diagonal.topk(min(max(rank, _BATCHED_SIZE), len(identity))).indices]
-    for _ in range(_ROUNDS):
+    size = max(min(4 * rank, _BATCHED_SIZE), rank)
+    rows = identity[diagonal.topk(min(size, len(identity))).indices]
+    for _ in range(_ROUNDS // 2 if size >= 4 * rank else _ROUNDS):  # With so many to spare, they settle sooner.
         rows = rows @ ridged
         rows = torch.linalg.solve_triangular(torch.linalg.cholesky_ex(rows @ rows.mT).L, rows, upper=False)
     values, turn = torch.linalg.eigh(rows @ matrices @ rows.mT)

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 import torch
-from transformers import LlamaConfig, LlamaModel
 
 from openattn_plugin.ops.usage import new_usage
-from openattn_plugin.timing.workload import HEAD_SIZE, HEADS, KV_HEADS, Workload
+from openattn_plugin.timing.model import random_llama
+from openattn_plugin.timing.workload import HEAD_SIZE, Workload
 from sparseattn_core.devices import median_seconds
 
 
@@ -25,13 +25,8 @@ def time_build(workload: Workload) -> BuildTiming:
     """The prefill is a stock layer's, with random weights. The build runs from the queries to a first output."""
     layer, (q, k, v) = workload.prefilled_layer(), workload.inputs(0)
     layer.update(k, v)
-    sizes = {"hidden_size": HEADS * HEAD_SIZE, "intermediate_size": 14336, "vocab_size": 8}
-    config = LlamaConfig(**sizes, num_hidden_layers=1, num_attention_heads=HEADS, num_key_value_heads=KV_HEADS)
-    with workload.device:
-        model, hidden = (
-            LlamaModel(config).to(q.dtype).eval(),
-            torch.randn(1, workload.tokens, config.hidden_size, dtype=q.dtype),
-        )
+    model = random_llama(workload.device, q.dtype, num_hidden_layers=1, vocab_size=8).model
+    hidden = q.new_empty(1, workload.tokens, model.config.hidden_size).normal_()
     positions = workload.positions[None, : workload.tokens]
     rotary = model.rotary_emb(hidden, positions)
 

@@ -10,8 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from openattn_plugin.layer import OpenAttentionLayer
-from openattn_plugin.ops.index import SPARE_STEPS
+from openattn_plugin.layer import Context, OpenAttentionLayer
 from openattn_plugin.ops.searches import mean_shares
 from openattn_plugin.ops.usage import Heads, new_usage
 from openattn_plugin.timing.workload import HEAD_SIZE, HEADS, KV_HEADS, STEPS, Workload
@@ -33,6 +32,7 @@ class StepTiming:
     relative_error: float  # Of the last step, against the PyTorch path on the same index.
     microseconds: dict[str, float]  # "ours" includes a step's share of making room in the index.
     speed_up: float  # Over the fastest dense one.
+    terabytes_a_second: dict[str, float]  # Of ours, and of the fastest dense one.
 
 
 def graphed(work: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
@@ -68,17 +68,31 @@ def _count_layers(layer: OpenAttentionLayer) -> int:
     return min(1 + torch.cuda.mem_get_info(layer.device)[0] // (5 * layer.storage.keys.nbytes), 32)
 
 
+def _our_dense(workload: Workload, layers: list[OpenAttentionLayer], inputs: list[Tensor]) -> Callable[[], Tensor]:
+    """What a dense step of `generate()` runs. It appends the same rows as the sparse step, at lengths of its own."""
+    twins = list(map(copy.copy, layers))
+    for twin in twins:
+        twin.storage = copy.copy(twin.storage)
+        twin.storage.device_length = twin.storage.device_length.clone()
+    return lambda: [twin.launch_dense(workload.context.is_real, *inputs, _SCALE) for twin in twins][-1]
+
+
 @torch.no_grad()
 def time_step(workload: Workload) -> StepTiming:
     device, context, first = workload.device, workload.context, workload.prefilled_layer()
     q, k, v = workload.inputs(0)
-    usage = new_usage(q)
+    usage, inputs, has_kernels = new_usage(q), [x[:, :, 0] for x in (q, k, v)], context.backend == "triton"
+
+    def eager_step(layer: OpenAttentionLayer, own: Context, usage: Tensor) -> Tensor:
+        layer.update(k, v)
+        return layer.decode(inputs[0], _SCALE, own, usage)
 
     def sparse_step(layer: OpenAttentionLayer) -> Tensor:
-        layer.update(k, v)
-        return layer.decode(q[:, :, 0], _SCALE, context, usage)
+        return (
+            layer.launch_sparse(context, usage, *inputs, _SCALE) if has_kernels else eager_step(layer, context, usage)
+        )
 
-    sparse_step(first)
+    first.get_ready(context)
     count = _count_layers(first)
     layers = [first, *(copy.deepcopy(first) for _ in range(count - 1))]
     backends = {"cuDNN": SDPBackend.CUDNN_ATTENTION} if device.type == "cuda" else {}
@@ -88,30 +102,35 @@ def time_step(workload: Workload) -> StepTiming:
         for name, backend in backends.items()
         for is_packed in (False, True)
     }
+    if has_kernels:
+        dense["our dense"] = graphed(_our_dense(workload, layers, inputs), device)
     ours = graphed(lambda: [sparse_step(layer) for layer in layers][-1], device)
     usage.zero_()
-
-    steps, outputs = iter(range(2, STEPS)), []
+    steps = iter(range(1, STEPS))
 
     def next_token() -> None:
         for buffer, new in zip((q, k, v), workload.inputs(next(steps)), strict=True):
             buffer.copy_(new)
 
-    contenders = {**dense, "ours": lambda: outputs.append(ours())}
-    seconds = median_seconds(contenders, device, rounds=STEPS - 3, before_round=next_token)
-
-    last = layers[-1]
-    index, rows = last.indexed(context)
-    storage = rows.storage
-    storage.length = index.length = int(storage.device_length)  # Replays move only the device's length on.
-    expected = index.attend(q[:, :, 0], _SCALE, rows, new_usage(q), context.plan.settings, "torch")
-    error = require_close(outputs[-1], expected, "The decode step")
+    seconds = median_seconds({**dense, "ours": ours}, device, rounds=STEPS - 3, before_round=next_token)
     heads = Heads(HEADS // KV_HEADS, HEAD_SIZE, k.element_size())
-    rows_read, bytes_read = mean_shares(usage, len(outputs) * count, heads, context.plan.settings)
+    rows_read, bytes_read = mean_shares(usage, (STEPS - 2) * count, heads, context.plan.settings)
 
-    make_room = partial(index.make_room, storage.capacity, context.plan.layouts, context.real_rows, context.backend)
+    next_token()
+    reference = copy.deepcopy(layers[-1])
+    while reference.storage.length < int(reference.storage.device_length):  # Replays move only the device's counts on.
+        reference.count_step(context)
+    expected = eager_step(reference, context._replace(backend="torch"), new_usage(q))
+    error = require_close(ours(), expected, "The decode step")
+    if has_kernels:
+        expected = _dense(q, [reference], reference.storage.length, SDPBackend.FLASH_ATTENTION, False)
+        require_close(dense["our dense"](), expected[:, :, 0], "The dense step")
+
+    index, capacity = reference.indexed(context)[0], reference.storage.capacity
+    make_room = partial(index.make_room, capacity, context.plan.layouts, context.real_rows, context.backend)
     microseconds = {name: 1e6 * time / count for name, time in seconds.items()}
-    microseconds["ours"] += 1e6 * min(timed(make_room, device)[1] for _ in range(3)) / SPARE_STEPS
+    microseconds["ours"] += 1e6 * min(timed(make_room, device)[1] for _ in range(3)) / index.spare_steps
+    fastest, megabytes = min(microseconds[name] for name in dense), 2 * workload.k.nbytes / 1e6
     return StepTiming(
         preset=context.plan.settings.preset,
         batch=workload.batch,
@@ -123,5 +142,6 @@ def time_step(workload: Workload) -> StepTiming:
         cluster_rows=(int(index.counts.min()), int(index.counts.median()), int(index.counts.max())),
         relative_error=error,
         microseconds=microseconds,
-        speed_up=min(microseconds[name] for name in dense) / microseconds["ours"],
+        speed_up=fastest / microseconds["ours"],
+        terabytes_a_second={"ours": bytes_read * megabytes / microseconds["ours"], "dense": megabytes / fastest},
     )

@@ -44,7 +44,7 @@ class Workload:
         self.positions = torch.arange(length, device=device)
         queries = rotate(queries, -recorded[-queries.shape[2] :], own).flatten(0, 1)
         keys, values = rotate(keys, -recorded, own).flatten(0, 1), values.flatten(0, 1)
-        queries = queries.unflatten(0, (len(keys), -1))
+        queries = queries[:, -length:].unflatten(0, (len(keys), -1))
         # The first row is the model's sink, and there is only one. The last rows are those before the queries.
         source = ((self.positions - length) % (len(recorded) - 1) + 1).where(self.positions > 0, 0)
 

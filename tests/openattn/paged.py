@@ -3,13 +3,13 @@
 import torch
 
 from openattn_plugin.ops.two_level.codebook import STRAYS
-from openattn_plugin.ops.two_level.pages import FILL_BITS, PAGE_ROWS, is_filled
+from openattn_plugin.ops.two_level.pages import FILL_BITS, PAGE_ROWS, is_filled, page_records
 from openattn_plugin.ops.two_level.stretches import Stretches
 
 
 def members(index, sequence, kv_head):
     """The slot, the position and the cluster of each member, in position order."""
-    records = index.pages[sequence, kv_head].long().repeat_interleave(PAGE_ROWS)
+    records = page_records(index.counts, index.pool)[0][sequence, kv_head].repeat_interleave(PAGE_ROWS)
     slots = is_filled(torch.arange(len(records), device=records.device) % PAGE_ROWS, records).nonzero()[:, 0]
     positions, order = index.positions[sequence, kv_head, slots].long().sort()
     return slots[order], positions, records[slots[order]] >> FILL_BITS

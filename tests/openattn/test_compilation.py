@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from openattn_plugin.ops.two_level.pages import page_records
 from tests.ahead_of_time import SHARED_BYTES, shared_bytes_by_kernel
 from tests.openattn.synthetic import Decoder
 
@@ -8,8 +9,9 @@ pytest.importorskip("triton")
 
 
 def launch_all(capability):
-    from openattn_plugin.kernels import clustering
+    from openattn_plugin.kernels import clustering, dense
     from openattn_plugin.kernels.flat import join, step
+    from openattn_plugin.kernels.two_level import building
     from openattn_plugin.kernels.two_level.join import join_triton
     from openattn_plugin.kernels.two_level.step import step_triton
 
@@ -28,12 +30,18 @@ def launch_all(capability):
         26_001, 26_000, 0.1, batch=1, kv_heads=1, group=4, size=128, to=[torch.bfloat16], **options
     )
     decoder.step()
-    join_triton(decoder.rows, decoder.layer.index, lag=0)
-    step_triton(decoder.query, decoder.scale, decoder.rows, decoder.layer.index, decoder.usage, decoder.settings)
+    layer, index, q = decoder.layer, decoder.layer.index, decoder.query
+    keys, row, known = layer.storage.keys, decoder.k[:, :, 0].contiguous(), layer.codebook
+    building.fit_centres_triton(keys[0], torch.arange(999), known.centres[0], known.weights[0], known.directions[0], 1)
+    records, centres = page_records(index.counts, index.pool)[0], index.summaries[:, :, 0].contiguous()
+    building.encode_pages_triton(keys, index.positions, records, centres, known.weights)
+    join_triton(decoder.rows, index, lag=0)
+    step_triton(q, decoder.scale, decoder.rows, index, decoder.usage, decoder.settings, (row, row))
+    dense.dense_step_triton(q, row, row, decoder.scale, layer.storage, decoder.is_real)
 
 
-@pytest.mark.parametrize("capability", [86, 90])
+@pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_the_kernels_compile_and_fit_shared_memory(capability):
     shared = shared_bytes_by_kernel("tests.openattn.test_compilation", capability)
-    assert len(shared) == 20
+    assert len(shared) == 26
     assert max(shared.values()) <= SHARED_BYTES[capability]

@@ -84,12 +84,12 @@ def test_rows_take_new_pages_and_the_pool_follows_the_storage_as_it_grows():
     decoder = decoder_on_triton(1070, 510, 0.03)
     decoder.layer.update(decoder.k[:, :, 510:960], decoder.v[:, :, 510:960])
     decoder.step()
-    pages = int(decoder.layer.index.used_pages)
+    pages = decoder.layer.index.pool
     decoder.layer.update(decoder.k[:, :, 961:1068], decoder.v[:, :, 961:1068])
     for _ in range(2):
         check_step(decoder)
     assert decoder.layer.storage.capacity > 1024
-    assert decoder.layer.index.used_pages > pages
+    assert decoder.layer.index.pool > pages
     assert_pages_are_true_to_their_rows(decoder)
 
 

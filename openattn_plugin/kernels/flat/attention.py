@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 
 from openattn_plugin.kernels.flat.gate import load_sums
-from openattn_plugin.kernels.flat.shapes import load_query, load_rows
+from openattn_plugin.kernels.flat.shapes import load_query
+from openattn_plugin.kernels.shapes import load_rows
 
 _SPAN = tl.constexpr(1024)
 
@@ -23,7 +24,7 @@ def logits_kernel(
     slot, head = tl.program_id(0) * TILE + tl.arange(0, TILE), tl.program_id(1).to(tl.int64)
     is_used = slot < tl.load(used_slots + head)
     own_rows = tl.load(rows + head * width + slot, is_used, other=-1)
-    k = load_rows(keys + head // GROUP * capacity * SIZE, own_rows, SIZE)
+    k = load_rows(keys + head // GROUP * capacity * SIZE, own_rows, SIZE).to(tl.float32)
     logit = tl.sum(k * load_query(q, head, scale, SIZE)[None, :], 1)
     tl.store(logits + head * width + slot, tl.where(own_rows >= 0, logit, float("-inf")), is_used)
 
@@ -83,7 +84,7 @@ def values_kernel(
         slot = part * TILE + tl.arange(0, TILE)
         is_used = slot < tl.load(used_slots + head)
         own_rows = tl.load(rows + head * width + slot, is_used, other=-1)
-        v = load_rows(values + head // GROUP * capacity * SIZE, own_rows, SIZE)
+        v = load_rows(values + head // GROUP * capacity * SIZE, own_rows, SIZE).to(tl.float32)
         out = tl.sum(v * tl.load(weights + head * width + slot, is_used, other=0.0)[:, None], 0)
     else:
         cluster = (part - row_parts) * (TILE // 2) + tl.arange(0, TILE // 2)

@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 
 from openattn_plugin.kernels.flat.gate import error_gate, load_sums
-from openattn_plugin.kernels.flat.shapes import NO_SCORE, ROW_TILE, TOP_SLOTS, load_query, load_rows
-from openattn_plugin.kernels.shapes import load_layout
+from openattn_plugin.kernels.flat.shapes import NO_SCORE, ROW_TILE, TOP_SLOTS, load_query
+from openattn_plugin.kernels.shapes import load_layout, load_rows
 
 _LAST_PLACE = tl.constexpr(2**16 - 1)
 
@@ -66,7 +66,7 @@ def fixed_rows_kernel(
     tl.store(scores + top_rows, NO_SCORE, is_top)
 
     # The top rows leave their clusters, whose gates are worked out again.
-    k = load_rows(keys + head // GROUP * capacity * SIZE, top_rows, SIZE)
+    k = load_rows(keys + head // GROUP * capacity * SIZE, top_rows, SIZE).to(tl.float32)
     together, places = (owner[:, None] == owner[None, :]).to(tl.float32), head * clusters + owner
     sizes = tl.load(counts + places, is_top, other=0) - tl.sum(together, 1).to(tl.int32)
     key_sums = load_sums(sums, head, 0, owner, is_top, clusters, SIZE) - tl.dot(together, k, input_precision="ieee")

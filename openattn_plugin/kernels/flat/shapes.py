@@ -16,10 +16,3 @@ CLUSTER_RANK, CODE_RANK = tl.constexpr(16), tl.constexpr(32)
 @triton.jit
 def load_query(q, head, scale, SIZE: tl.constexpr):
     return tl.load(q + head * SIZE + tl.arange(0, SIZE)).to(tl.float32) * scale
-
-
-@triton.jit
-def load_rows(stored, rows, SIZE: tl.constexpr):
-    """Keys or values of one KV head in float32, with zeros for the position -1."""
-    places = rows.to(tl.int64)[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
-    return tl.load(stored + places, rows[:, None] >= 0, other=0.0).to(tl.float32)

@@ -1,20 +1,18 @@
-"""How the kernels read the index, and what they hand on to each other.
-
-A group's queries lie along the last axis of every tile, in lanes, since the tensor cores pad that axis the least.
-"""
+"""How the kernels read the index, and what they hand on to each other."""
 
 import triton
 import triton.language as tl
 
-from openattn_plugin.ops.two_level import pages, selection
+from openattn_plugin.ops.two_level import codebook, pages, selection
 
 PAGE_BITS, PAGE_ROWS = tl.constexpr(pages.PAGE_BITS), tl.constexpr(pages.PAGE_ROWS)
 FILL_BITS, NO_SCORE = tl.constexpr(pages.FILL_BITS), tl.constexpr(selection.NO_SCORE)
+STRAYS, CODE_LIMIT = tl.constexpr(codebook.STRAYS), tl.constexpr(codebook.CODE_LIMIT)
 RECORD_BITS = tl.constexpr(15)  # An entry of the list of opened pages is the page, shifted by this, plus its record.
 _FILL_MASK, _CLUSTER_MASK = (tl.constexpr(2**bits.value - 1) for bits in (FILL_BITS, RECORD_BITS - FILL_BITS))
 
 CENTRE, MEAN, DEVIATION, MEAN_VALUE = map(tl.constexpr, range(4))  # Of a summary, and the first three of its logits.
-LISTED, ALLOWANCE, FIXED, OPENED, REAL, PLAN_SIZE = map(tl.constexpr, range(6))  # A head's plan for this step.
+LISTED, OPENED, FIXED, ALLOWANCE, REAL, IN_USE, PLAN_SIZE = map(tl.constexpr, range(7))  # A head's plan for this step.
 UNIT, OFFSET, NORMALISER, TERMS = map(tl.constexpr, range(4))  # What turns a query's sum over a code into a score.
 
 
@@ -32,22 +30,35 @@ def read_entry(entry):
 
 
 @triton.jit
-def load_queries(q, head, SIZE: tl.constexpr, GROUP: tl.constexpr, LANES: tl.constexpr):
-    lane = tl.arange(0, LANES)[None, :]
-    return tl.load(q + (head * GROUP + lane) * SIZE + tl.arange(0, SIZE)[:, None], lane < GROUP, other=0.0)
+def binary_logarithm(power):
+    """By the float's exponent."""
+    return (power.to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 255) - 127
 
 
 @triton.jit
-def load_rows(stored, rows, SIZE: tl.constexpr):
-    """Keys or values of one head, with zeros for the position -1."""
-    places = rows.to(tl.int64)[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
-    return tl.load(stored + places, rows[:, None] >= 0, other=0.0)
+def stratum_bits(strata):
+    """A stratum has 2 to this power places in a page."""
+    return -binary_logarithm(strata) + PAGE_BITS
 
 
 @triton.jit
-def load_summary(summaries, head, term, cluster, clusters, in_use, SIZE: tl.constexpr):
-    places = ((head * 4 + term) * clusters + cluster[:, None]) * SIZE + tl.arange(0, SIZE)[None, :]
-    return tl.load(summaries + places, cluster[:, None] < tl.maximum(in_use, 1), other=0.0)
+def scored_pages(opened):
+    """With empty ones, so that every stratum's scores are whole vectors of eight."""
+    return tl.cdiv(opened, 4) * 4
+
+
+@triton.jit
+def encode_gaps(gaps, dtype: tl.constexpr):
+    """Codes and steps, as `ops.two_level.codebook.encode` has them, of weighted gaps (rows, head size)."""
+    step = (tl.max(tl.abs(gaps), 1) / CODE_LIMIT).to(dtype)
+    digits = tl.floor(gaps / tl.where(step > 0, step.to(tl.float32), float("inf"))[:, None])
+    halves = tl.minimum(tl.maximum(digits, -8.0), 7.0).reshape(gaps.shape[0], 2, gaps.shape[1] // 2)
+    return tl.sum(tl.where(tl.arange(0, 2)[None, :, None] == 0, halves + 8, halves * 16), 1).to(tl.int8), step
+
+
+@triton.jit
+def load_plan(plans, head, term):
+    return tl.load(plans + head * PLAN_SIZE + term, volatile=True)
 
 
 @triton.jit

@@ -44,7 +44,7 @@ class FlatIndex(Index):
             members, starts, counts, sums = group_members(storage, labels, clusters, backend)
             return cls(**fields, counts=counts, sums=sums, codes=codes, labels=labels, members=members, starts=starts)
 
-    def _make_room(self, growth: int, backend: Backend) -> None:
+    def _make_room(self, growth: int, backend: Backend) -> int:
         """The member lists move apart. A step adds at most one row to a list."""
         if growth:
             self.codes, self.labels = F.pad(self.codes, (0, 0, 0, growth)), F.pad(self.labels, (0, growth), value=-1)
@@ -61,6 +61,7 @@ class FlatIndex(Index):
             sources = (self.starts - starts).long().gather(-1, owners).add_(slot)
             self.members = self.members.gather(-1, sources.clamp_(max=self.members.shape[-1] - 1))
         self.starts = starts
+        return SPARE_STEPS
 
     def _join_torch(self, rows: Rows, joins: Tensor, position: Tensor, k: Tensor, v: Tensor) -> None:
         (batch, heads, clusters), codebook = self.counts.shape, rows.codebook

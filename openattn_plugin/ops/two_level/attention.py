@@ -9,7 +9,7 @@ from openattn_plugin.ops.gathering import gather_rows
 from openattn_plugin.ops.index import Rows
 from openattn_plugin.ops.settings import Settings
 from openattn_plugin.ops.state import wide
-from openattn_plugin.ops.two_level.pages import FILL_BITS, PAGE_ROWS
+from openattn_plugin.ops.two_level.pages import FILL_BITS, PAGE_ROWS, page_records
 from openattn_plugin.ops.two_level.selection import best_rows, open_clusters, scan_pages
 from openattn_plugin.ops.usage import add_usage
 
@@ -44,7 +44,7 @@ def attend_torch(
     allowance = index.exact_allowance(real_rows, fixed, index.used_clusters)
     spreads = (q.square() @ deviations.square().mT).sqrt()
     is_open = open_clusters(mean_logits - normalisers, spreads, counts, allowance, real_rows, settings)
-    records = index.pages[..., : storage.length // PAGE_ROWS + counts.shape[-1]].long()
+    records, _ = page_records(counts, storage.length // PAGE_ROWS + counts.shape[-1])
     records *= is_open.gather(-1, records >> FILL_BITS)
     bases = (q @ centres.mT - normalisers).take_along_dim((records >> FILL_BITS)[:, :, None], -1)
     scores = (scan_pages(q, rows.codebook.weights, index, records.shape[-1]) + bases[..., None]).amax(2)

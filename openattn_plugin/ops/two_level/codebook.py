@@ -4,9 +4,10 @@ import functools
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from openattn_plugin.ops.clustering import fit_centroids, nearest, sum_by_label
+from openattn_plugin.ops.clustering import chunk_rows, evenly_spaced, fit_centroids, nearest, sum_by_label
 from openattn_plugin.ops.codebook import Codebook, Shapes, most_clusters
 from openattn_plugin.ops.layout import Layout
 from openattn_plugin.ops.settings import Settings
@@ -21,7 +22,7 @@ CODE_LIMIT = 7.5  # A coordinate is one of the 16 values from -7.5 to 7.5, times
 DIRECTIONS = 4
 _REACH = 1.75  # Times the mean squared distance of a cluster's rows.
 _LEAST_WEIGHT = 0.01
-_SAMPLE_ROWS = 16_384  # 64 for each of the most clusters.
+SAMPLE_ROWS = 16_384  # 64 for each of the most clusters.
 
 
 @dataclass
@@ -44,6 +45,18 @@ class SharedCodebook(Codebook):
     def _scales(self) -> Tensor:
         return self.weights
 
+    def label(self, sequence: int, keys: Tensor, rows: Tensor, clusters: int, backend: Backend) -> Tensor:
+        """The nearest cluster of `rows` of `keys` (KV heads, capacity, head size), or the strays if it is too far."""
+        centres = wide(self.centres[sequence, :, :clusters].to(keys.dtype)).contiguous()  # As the codes have them.
+        known = keys, rows, centres, self.weights[sequence], self.directions[sequence]
+        if backend == "triton":
+            from openattn_plugin.kernels.two_level.building import nearest_triton
+
+            labels, distances = nearest_triton(*known)
+        else:
+            labels, distances = _nearest_centres(*known)
+        return labels.where(distances <= self.reaches[sequence].gather(1, labels), STRAYS)
+
     def _fit_sequence(
         self,
         sequence: int,
@@ -59,39 +72,54 @@ class SharedCodebook(Codebook):
         values, vectors = leading_eigenpairs(moments, DIRECTIONS)
         self.weights[sequence] = weights = moments.diagonal(dim1=1, dim2=2).clamp(min=_LEAST_WEIGHT**2).sqrt()
         self.directions[sequence] = directions = vectors * values[:, None] ** 0.25
-        if len(rows) > _SAMPLE_ROWS:
+        if len(rows) > SAMPLE_ROWS:
             rows = rows[_sample(len(rows), rows.device)]
-        keys = wide(keys[:, rows])
-        mean = keys.mean(1, keepdim=True)
-        points = _points(keys - mean, weights, directions)
-        # The kernel is for the paper's 16 coordinates. At full rank, plain matrix products are as fast.
-        centroids = fit_centroids(points, clusters - 1, settings.lloyd_rounds, "torch")
-        labels = nearest(points, centroids)
-        distances = (points - centroids.take_along_dim(labels[..., None], 1)).square().sum(-1, keepdim=True)
-        sums, counts = sum_by_label(distances, labels, clusters - 1)
-        centres = mean + centroids[..., : keys.shape[-1]] / weights[:, None].sqrt()
-        self.centres[sequence, :, :clusters] = torch.cat([mean, centres], dim=1)
-        self.reaches[sequence, :, 1:clusters] = _REACH * sums[..., 0] / counts.clamp(min=1)
+        sample, rounds = wide(keys[:, rows]), settings.lloyd_rounds
+        mean = sample.mean(1, keepdim=True)
+        if backend == "triton":
+            from openattn_plugin.kernels.two_level.building import fit_centres_triton
+
+            starts = torch.cat([mean, evenly_spaced(sample, clusters - 1)], dim=1)
+            centres, distances = fit_centres_triton(keys, rows, starts, weights, directions, rounds)
+        else:
+            centres, distances = _fit_centres(sample, mean, weights, directions, clusters, rounds)
+        self.centres[sequence, :, :clusters], self.reaches[sequence, :, :clusters] = centres, _REACH * distances
+
+
+def _fit_centres(
+    keys: Tensor, mean: Tensor, weights: Tensor, directions: Tensor, clusters: int, rounds: int
+) -> tuple[Tensor, Tensor]:
+    """The centres, with the mean first, and their rows' mean squared distances."""
+    points = _points(keys - mean, weights, directions)
+    centroids = fit_centroids(points, clusters - 1, rounds, "torch")
+    labels = nearest(points, centroids)
+    distances = (points - centroids.take_along_dim(labels[..., None], 1)).square().sum(-1, keepdim=True)
+    sums, counts = sum_by_label(distances, labels, clusters - 1)
+    centres = mean + centroids[..., : keys.shape[-1]] / weights[:, None].sqrt()
+    return torch.cat([mean, centres], dim=1), F.pad(sums[..., 0] / counts.clamp(min=1), (1, 0))
 
 
 @functools.lru_cache(maxsize=16)  # Every layer asks for the same.
 def _sample(rows: int, device: torch.device) -> Tensor:
     """Not by a stride, which a table's period could match."""
     shuffled = torch.randperm(rows, generator=torch.Generator().manual_seed(0), device="cpu")
-    return shuffled[:_SAMPLE_ROWS].sort().values.to(device)
+    return shuffled[:SAMPLE_ROWS].sort().values.to(device)
 
 
 def _points(keys: Tensor, weights: Tensor, directions: Tensor) -> Tensor:
     return torch.cat([keys * weights[:, None].sqrt(), keys @ directions], dim=-1)
 
 
-def label_rows(keys: Tensor, centres: Tensor, weights: Tensor, directions: Tensor, reaches: Tensor) -> Tensor:
-    """The nearest of the fitted `centres` for `keys` (heads, rows, head size), or the strays if it is out of reach."""
+def _nearest_centres(
+    keys: Tensor, rows: Tensor, centres: Tensor, weights: Tensor, directions: Tensor
+) -> tuple[Tensor, Tensor]:
     mean, is_fitted = centres[:, STRAYS, None], torch.arange(centres.shape[1], device=keys.device) != STRAYS
-    points, centroids = _points(keys - mean, weights, directions), _points(centres - mean, weights, directions)
-    labels = nearest(points, centroids, is_fitted)
-    distances = points.sub_(centroids.take_along_dim(labels[..., None], 1)).square_().sum(-1)
-    return labels.where(distances <= reaches.gather(1, labels), STRAYS)
+    centroids, labels, distances = _points(centres - mean, weights, directions), [], []
+    for own in rows.split(chunk_rows(keys.shape[0] * keys.shape[2], keys.device)):
+        points = _points(keys[:, own] - mean, weights, directions)
+        labels.append(nearest(points, centroids, is_fitted))
+        distances.append(points.sub_(centroids.take_along_dim(labels[-1][..., None], 1)).square_().sum(-1))
+    return torch.cat(labels, dim=1), torch.cat(distances, dim=1)
 
 
 def encode(keys: Tensor, centres: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:

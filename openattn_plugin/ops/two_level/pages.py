@@ -1,9 +1,10 @@
-"""Where a cluster keeps its rows' codes: in pages from a pool, so that a scan is contiguous and no row ever moves.
+"""Where a cluster keeps its rows' codes: in a run of pages. Only the last cluster grows, so no row ever moves.
 
 A head's opened rows are dealt into strata, each of which takes the same stretch of every page and chooses its own share
 of the exact rows. Strata then need nothing from each other, and a kernel's program can choose and read one alone.
 """
 
+import torch
 from torch import Tensor
 
 from openattn_plugin.ops.layout import MILLION, Layout
@@ -38,3 +39,13 @@ def rank_in_page(place: Tensor, cluster: Tensor) -> Tensor:
 
 def is_filled(place: Tensor, record: Tensor) -> Tensor:
     return rank_in_page(place, record >> FILL_BITS) < record % 2**FILL_BITS
+
+
+def page_records(counts: Tensor, pages: int) -> tuple[Tensor, Tensor]:
+    """The first `pages` records (batch, heads, pages), with 0 for an unused page, and each cluster's first page."""
+    spans = (counts + PAGE_ROWS - 1) // PAGE_ROWS
+    ends = spans.cumsum(-1, dtype=torch.int32)
+    page = torch.arange(pages, dtype=torch.int32, device=ends.device).repeat(*ends.shape[:2], 1)
+    owners, first_pages = torch.searchsorted(ends, page, right=True).clamp(max=ends.shape[-1] - 1), ends - spans
+    fills = (counts.gather(-1, owners) - (page - first_pages.gather(-1, owners)) * PAGE_ROWS).clamp(max=PAGE_ROWS)
+    return ((owners << FILL_BITS) + fills).where(fills > 0, 0), first_pages

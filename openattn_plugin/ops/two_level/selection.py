@@ -33,7 +33,8 @@ def open_clusters(
     """
     nearness = ((margins + allowance.clamp(min=1).log()[..., None]) / (spreads + LEAST_SPREAD)).amax(2)
     nearness[..., STRAYS] = torch.inf
-    before = ((nearness[..., None, :] > nearness[..., None]) * counts[..., None, :]).sum(-1)
+    order = nearness.argsort(dim=-1, descending=True, stable=True)
+    before = order.scatter(-1, order, counts.gather(-1, order).cumsum(-1)) - counts
     is_needed = (nearness > -settings.opening_sigmas) & (before + counts / 2 < settings.most_opened * real_rows)
     return is_needed | (before < 2 * allowance)
 

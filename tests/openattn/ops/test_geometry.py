@@ -71,3 +71,4 @@ def test_subspace_iteration_finds_the_leading_pairs_even_of_a_singular_moment(sa
     )
     torch.testing.assert_close(values[:, -16:], exact[:, -16:], rtol=1e-3, atol=1e-6)
     assert (values.sum(-1) >= 0.998 * exact[:, -32:].sum(-1)).all()
+    torch.testing.assert_close(iterate_subspace(moments, 4)[0][:, -4:], exact[:, -4:], rtol=1e-3, atol=1e-6)

@@ -119,8 +119,9 @@ def test_a_cluster_takes_a_page_only_when_its_last_is_full_and_the_pool_has_room
     for _ in range(524):
         decoder.step()
         index = decoder.layer.index
-        assert index.used_pages == sum(math.ceil(count / PAGE_ROWS) for count in index.counts.flatten().tolist())
-        assert index.length // PAGE_ROWS + index.counts.shape[-1] < index.pages.shape[-1]
+        spans = [math.ceil(count / PAGE_ROWS) for count in index.counts.flatten().tolist()[: index.used_clusters]]
+        assert index.first_pages.flatten().tolist()[: len(spans)] == [sum(spans[:n]) for n in range(len(spans))]
+        assert sum(spans) <= index.length // PAGE_ROWS + index.counts.shape[-1] < index.pool
 
 
 @pytest.mark.parametrize(("preset", "setting"), [("default", {"top_rows": 4}), ("paper", {"most_opened": 0.5})])

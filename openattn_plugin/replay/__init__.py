@@ -1,0 +1,1 @@
+"""Decode steps of `generate()` that are compiled, and replayed from CUDA graphs."""

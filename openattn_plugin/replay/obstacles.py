@@ -1,0 +1,45 @@
+"""Why an answer's steps can't be replayed, if they can't."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from openattn_plugin.adapter import Adapter
+
+_DRAFT_OPTIONS = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit")
+
+
+def device_obstacle(adapter: Adapter) -> str | None:
+    devices = {parameter.device for parameter in adapter.decoder.parameters()}
+    if len(devices) > 1:
+        return "the model is on several devices"
+    return None if (kind := devices.pop().type) == "cuda" else f"the device is {kind}"
+
+
+def call_obstacle(adapter: Adapter, option: Callable[[str], Any]) -> str | None:
+    """`option` gives an option of `generate()` by name."""
+    decoder, quantizer = adapter.decoder, getattr(adapter.model, "hf_quantizer", None)
+    rotary_kind = decoder.rotary_emb.rope_type
+    reasons = {
+        "it was asked for": option("disable_compile"),
+        "beam search moves the cache at each step": (option("num_beams") or 1) > 1,
+        "drafts are checked between the steps": any(option(name) is not None for name in _DRAFT_OPTIONS),
+        "each layer's output is asked for": option("output_hidden_states") or option("output_attentions"),
+        "the model is in training mode": decoder.training,
+        "autocast is on": torch.is_autocast_enabled("cuda"),
+        "the rotary position changes with the length": "dynamic" in rotary_kind or rotary_kind == "longrope",
+        "the quantised weights can't be compiled": quantizer is not None and not quantizer.is_compileable,
+        "a module has a hook, which a replay would skip": any(
+            _is_hooked(module) for module in decoder.modules() if module is not decoder
+        ),
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    """transformers' own hooks stay on a model for good, and do nothing unless a layer's output is asked for."""
+    hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
+    is_foreign = any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks)
+    return is_foreign or hasattr(module, "_hf_hook")

@@ -1,0 +1,63 @@
+"""Llama-3.1-8B's shape with random weights, and caches that hold a workload as its prompt."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from openattn_plugin.cache import OpenAttentionCache
+from openattn_plugin.ops.rotary import rotate
+from openattn_plugin.timing.workload import HEAD_SIZE, HEADS, KV_HEADS, STEPS, Workload
+
+LLAMA_8B = {"num_hidden_layers": 32, "hidden_size": HEADS * HEAD_SIZE, "intermediate_size": 14336, "vocab_size": 128256}
+
+
+def fits_in_memory(batch: int, tokens: int, device: torch.device) -> bool:
+    """16 GB of weights, and a cache with half as much again for its room to grow, its index and stock's copies."""
+    rows = LLAMA_8B["num_hidden_layers"] * batch * tokens * KV_HEADS
+    return device.type == "cuda" and 17e9 + 1.5 * rows * 4 * HEAD_SIZE < torch.cuda.mem_get_info(device)[0]
+
+
+def random_llama(device: torch.device, dtype: torch.dtype, **overrides: Any) -> Any:
+    heads = {"num_attention_heads": HEADS, "num_key_value_heads": KV_HEADS, "head_dim": HEAD_SIZE}
+    config = LlamaConfig(**{**LLAMA_8B, **heads, **overrides}, max_position_embeddings=2**20, eos_token_id=None)
+    with device:
+        return AutoModelForCausalLM.from_config(config, dtype=dtype).eval().requires_grad_(False)
+
+
+def model_for(workload: Workload) -> Any:
+    """Random queries would open clusters unlike trained ones, so a layer has a recorded one as a bias, plus noise."""
+    model = random_llama(workload.device, workload.k.dtype, attention_bias=True)
+    model.model.rotary_emb.inv_freq.copy_(workload.frequencies)
+    model.model.embed_tokens.weight.normal_()  # With the next line, this keeps rounding errors from growing with depth.
+    for n, layer in enumerate(model.model.layers):
+        layer.mlp.down_proj.weight /= 8
+        attention, step = layer.self_attn, n % STEPS
+        q, k, v = workload.inputs(step)
+        q, k = (rotate(x, -workload.positions[step - STEPS, None], workload.frequencies) for x in (q, k))
+        for projection, recorded in ((attention.q_proj, q), (attention.k_proj, k), (attention.v_proj, v)):
+            projection.weight /= 8
+            projection.bias.copy_(recorded.flatten())
+        attention.o_proj.bias = None
+    return model
+
+
+def prompt_ids(workload: Workload, batch: int) -> Tensor:
+    """One token longer than the caches, since `generate()` must have something to read."""
+    return workload.positions.new_ones(batch, workload.tokens + 1)
+
+
+def fill_stock_cache(cache: Any, workload: Workload, batch: int, layers: int) -> Any:
+    for n in range(layers):
+        cache.update(*(x[:, :, :-STEPS].expand(batch, -1, -1, -1) for x in (workload.k, workload.v)), n)
+    return cache
+
+
+def our_cache(workload: Workload, batch: int, layers: int) -> OpenAttentionCache:
+    cache, layer = OpenAttentionCache(), workload.prefilled_layer()
+    layer.select(workload.positions.new_zeros(batch), [0] * batch)
+    cache.ledger.append(prompt_ids(workload, batch)[:, :-1], None)
+    cache.layers = [layer, *(copy.deepcopy(layer) for _ in range(layers - 1))]
+    return cache

@@ -1,0 +1,157 @@
+"""generate() with compiled steps. Without a GPU the kernels are interpreted, and a replay calls the captured work."""
+
+import copy
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import peft
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+import openattn_plugin as openattn
+from openattn_plugin import automatic, generation
+from openattn_plugin.ops import storage
+from openattn_plugin.replay import compiled
+from tests.openattn.tiny import generate, llama, tokens
+from tests.support import DEVICE, ON_GPU, error, needs_gpu
+
+pytest.importorskip("triton")
+BEFORE_A_CAPTURE = "the step before a capture"
+
+
+@pytest.fixture(autouse=True)
+def _graphs_anywhere(monkeypatch):
+    if not ON_GPU:
+        recorder = SimpleNamespace(rehearse=lambda work: work(), capture=lambda work: work)
+        monkeypatch.setattr(generation, "device_obstacle", lambda adapter: None)
+        monkeypatch.setattr(generation, "borrowed_recorder", lambda device: nullcontext(recorder))
+        traced = torch.compile(compiled._layer_step, backend="aot_eager")
+        monkeypatch.setattr(compiled, "_compiled_layer_step", lambda: traced)
+    torch.compiler.reset()
+
+
+def small(**options):
+    return llama(**{"head_size": 64, "kv_heads": 1, "initializer_range": 0.1, **options}).to(DEVICE, torch.half)
+
+
+def answer(model, prompt, new_tokens, budget, apply=None, **options):
+    """The logits and the report. The tokens are forced, so that a near tie can't part two answers."""
+    forced = lambda ids, scores: scores.index_fill(1, ids.new_tensor([ids.shape[1] % 90 + 2]), 1e4)  # noqa: E731
+    with openattn.apply(model, budget, **{"backend": "triton", "lloyd_rounds": 0, **(apply or {})}) as run:
+        logits = generate(model, prompt.to(DEVICE), new_tokens, logits_processor=[forced], **options)
+    return logits, run.report()
+
+
+@pytest.mark.parametrize(("budget", "preset"), [(1.0, "default"), (0.2, "default"), (0.2, "paper")])
+def test_replayed_and_eager_steps_give_the_same_logits(budget, preset):
+    model, prompts = small(), tokens(200, 2)
+    mask = {"attention_mask": (torch.arange(200) >= torch.tensor([[0], [70]])).long().to(DEVICE)}
+    found, report = answer(model, prompts, 5, budget, {"preset": preset}, **mask)
+    expected, eager = answer(model, prompts, 5, budget, {"preset": preset, "compile": False}, **mask)
+    assert error(found, expected) < 0.01
+    assert (report.replayed_steps, report.eager_reasons) == (3, {BEFORE_A_CAPTURE: 1})
+    assert (eager.replayed_steps, eager.eager_reasons) == (0, {"it was asked for": 4})
+    assert (report.sparse_calls, report.dense_reasons) == (eager.sparse_calls, eager.dense_reasons)
+    assert report.rows_read == pytest.approx(eager.rows_read, rel=0.02)
+
+
+def test_growth_going_sparse_and_a_new_fit_each_cost_a_capture_and_no_compilation(monkeypatch):
+    monkeypatch.setattr(storage, "capacity_for", lambda rows: rows // 48 * 48 + 48)
+    model, prompt = small(layers=1), tokens(28)
+    counters.clear()
+    found, report = answer(model, prompt, 26, 0.5)  # Sparse from 32 rows, fitted again at 48, and grown at 49.
+    assert report.eager_reasons == {BEFORE_A_CAPTURE: 4}
+    assert error(found, answer(model, prompt, 26, 0.5, {"compile": False})[0]) < 0.01
+    answer(small(layers=3), tokens(77), 3, 1.0)
+    assert counters["stats"]["unique_graphs"] == 1
+
+
+def test_a_cache_goes_on_eagerly_from_where_replays_left_it():
+    model, prompt, results = small(layers=1), tokens(200), []
+    for compiles in (True, False):
+        cache = openattn.OpenAttentionCache()
+        answer(model, prompt, 4, 0.2, {"compile": compiles}, cache=cache)
+        with openattn.apply(model, 0.2, backend="triton", lloyd_rounds=0) as run:
+            for crop in (0, -1):
+                own = copy.deepcopy(cache)
+                own.crop(crop)
+                results.append(model.model(prompt[:, :1].to(DEVICE), None, None, own).last_hidden_state)
+        assert run.report().eager_reasons == {"the step is not one of generate()'s": 2}
+    assert error(torch.cat(results[:2]), torch.cat(results[2:])) < 0.01
+
+
+@pytest.mark.parametrize("model_type", ["qwen2", "qwen3"])
+def test_each_answer_has_the_adapters_of_its_time(model_type):
+    config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, target_modules=["q_proj", "v_proj"])
+    model, prompt = peft.get_peft_model(small(model_type=model_type, layers=1), config).eval(), tokens(40)
+    for adapters in (nullcontext, model.disable_adapter):
+        with adapters():
+            found, report = answer(model, prompt, 4, 1.0)
+            assert error(found, answer(model, prompt, 4, 1.0, {"compile": False})[0]) < 0.01
+        assert report.replayed_steps == 2
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "reason"),
+    [
+        ({}, {"disable_compile": True}, "it was asked for"),
+        ({}, {"num_beams": 2}, "beam search moves the cache at each step"),
+        ({}, {"output_hidden_states": True}, "each layer's output is asked for"),
+        ({"head_size": 16}, {}, "the kernels can't run, since"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, {}, "the rotary position changes"),
+    ],
+)
+def test_the_report_says_why_steps_were_eager(config, options, reason):
+    _, report = answer(small(**config), tokens(40), 3, 1.0, {"backend": "auto"}, **options)
+    ((found, steps),) = report.eager_reasons.items()
+    assert (found.startswith(reason), steps, report.replayed_steps) == (True, 2, 0)
+
+
+def test_a_users_hook_sees_every_step_and_transformers_own_cost_nothing():
+    model, seen = small(layers=1), []
+    with model.model.layers[0].mlp.register_forward_hook(lambda *_: seen.append(1)):
+        _, report = answer(model, tokens(40), 4, 1.0, output_hidden_states=False)
+    assert (len(seen), report.replayed_steps) == (4, 0)
+    model(tokens(4).to(DEVICE), output_hidden_states=True)
+    assert answer(model, tokens(40), 4, 1.0)[1].replayed_steps == 2
+
+
+@pytest.mark.parametrize("kind", [RuntimeError, KeyboardInterrupt])
+def test_a_step_that_fails_between_layers_loses_nothing(monkeypatch, kind):
+    model, prompt, cache = small(), tokens(200), openattn.OpenAttentionCache()
+    expected, _ = answer(model, prompt, 4, 0.2, {"compile": False})
+    step, calls = compiled._compiled_layer_step(), iter(range(9))
+
+    def failing(*arguments):
+        if next(calls) == 3:  # While the second step is captured.
+            raise kind("no compiler")
+        return step(*arguments)
+
+    monkeypatch.setattr(compiled, "_compiled_layer_step", lambda: failing)
+    if kind is KeyboardInterrupt:
+        with pytest.raises(kind):
+            answer(model, prompt, 4, 0.2, cache=cache)
+        assert [(layer.storage.length, int(layer.storage.device_length)) for layer in cache.layers] == [(201, 201)] * 2
+    else:
+        found, report = answer(model, prompt, 4, 0.2)
+        assert error(found, expected) < 0.01
+        assert report.eager_reasons["compiling or capturing failed: no compiler"] == 2
+
+
+def test_with_no_budget_an_index_is_built_once_dense_steps_have_lost_its_cost(monkeypatch):
+    model, prompt = small(layers=1), tokens(7000)
+    assert answer(model, prompt, 3, None)[1].dense_reasons["sparse would be slower here, and no budget was given"] == 2
+    monkeypatch.setattr(automatic, "_REPLAYED_STEP", 0)
+    monkeypatch.setattr(automatic, "_BUILD", 2.5 * 7000 * 256 / 2)  # A tenth of the rows saves half of the time.
+    _, report = answer(model, prompt, 5, None)
+    assert (report.sparse_calls, report.dense_calls) == (2, 3)
+
+
+@needs_gpu
+def test_answers_leave_no_memory_behind():
+    model, reserved = small(), []
+    for _ in range(12):
+        answer(model, tokens(300), 4, 0.2)
+        reserved.append((torch.cuda.memory_allocated(), torch.cuda.memory_reserved()))
+    assert reserved[-1] == reserved[3]
