@@ -50,7 +50,8 @@ def _answering(
             stepper.answers[id(cache)] = obstacle
         else:
             recorder = undo.enter_context(borrowed_recorder(adapter.decoder.device))
-            stepper.answers[id(cache)] = Replayer(adapter.decoder, cache, stepper.tally, recorder)
+            stepper.answers[id(cache)] = replayer = Replayer(adapter.decoder, cache, stepper.tally, recorder)
+            undo.callback(replayer.drop_graph)
         undo.callback(stepper.answers.pop, id(cache), None)
         undo.callback(setattr, cache, "input_tokens", 0)
         cache.input_tokens = input_tokens

@@ -40,7 +40,7 @@ def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> Callable[[], No
 
 def _forward(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     stand_in = kwargs.pop(FORWARD_KEYWORD, None)
-    output = None if stand_in is None else stand_in()
+    output = None if stand_in is None else stand_in(forward, kwargs)
     return forward(*args, **kwargs) if output is None else output
 
 

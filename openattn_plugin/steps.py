@@ -1,5 +1,6 @@
 """Deciding, before each forward call, whether its attention is sparse, and running it if so."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,6 +18,7 @@ from openattn_plugin.layer import Context, OpenAttentionLayer
 from openattn_plugin.ledger import UNKNOWN_TOKEN
 from openattn_plugin.ops.layout import READ_ALL
 from openattn_plugin.ops.settings import Settings
+from openattn_plugin.replay.obstacles import step_obstacle
 from openattn_plugin.replay.replayer import Replayer
 from openattn_plugin.report import Tally
 from openattn_plugin.routing import STEP_KEYWORD
@@ -42,6 +44,7 @@ class Stepper:
     tally: Tally
     # By the id of each cache that `generate()` is filling: its replayer, or why it has none.
     answers: dict[int, Replayer | str] = field(default_factory=dict, init=False)
+    failure: str | None = field(default=None, init=False)  # Of a replayer. It is not tried again.
 
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The decoder's keywords, with a cache if it would have made one, and the step for its layers."""
@@ -86,9 +89,8 @@ class Stepper:
         eager_reason = self._reason_for_eager(cache, keywords) if is_decoding else "it is no decode step"
         context, reason = self._choose_context(cache, keywords, is_replayed=eager_reason is None)
         if eager_reason is None:
-            keywords[FORWARD_KEYWORD] = partial(
-                self._replay, cache, token_ids, keywords["position_ids"], context, reason
-            )
+            inputs = {name: keywords.get(name) for name in ("input_ids", "inputs_embeds", "position_ids")}
+            keywords[FORWARD_KEYWORD] = partial(self._replay, cache, inputs, context, reason)
         elif is_decoding:
             self.tally.count_step(eager_reason)
         if context is None:
@@ -128,7 +130,7 @@ class Stepper:
         if keywords.get("input_ids") is None or keywords.get("position_ids") is None:
             return "the step has no token ids or no positions"
         _, reason = self._choose_backend(cache)
-        return f"the kernels can't run, since {reason}" if reason else replayer.failure
+        return f"the kernels can't run, since {reason}" if reason else self.failure
 
     def _choose_context(
         self, cache: OpenAttentionCache, keywords: dict[str, Any], is_replayed: bool
@@ -151,15 +153,28 @@ class Stepper:
     def _replay(
         self,
         cache: OpenAttentionCache,
-        token_ids: Tensor,
-        positions: Tensor,
+        inputs: dict[str, Any],
         context: Context | None,
         reason: str | None,
+        forward: Callable[..., Any],
+        keywords: dict[str, Any],
     ) -> BaseModelOutputWithPast | None:
-        """The decoder's output, or None if it must run eagerly after all."""
+        """In place of `forward(**keywords)`, or None if that must run after all."""
         replayer = self.answers[id(cache)]
         assert isinstance(replayer, Replayer)
-        if (hidden := replayer.step(token_ids, positions, context)) is None:
+        if obstacle := step_obstacle(forward, keywords, inputs):
+            self.answers[id(cache)] = obstacle
+            self.tally.count_step(obstacle)
+            return None
+        try:
+            hidden = replayer.step(inputs["input_ids"], inputs["position_ids"], context)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            cause = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
+            self.failure = f"compiling or capturing failed: {cause}"
+            warnings.warn(f"OpenAttention decodes eagerly, since {self.failure}", stacklevel=2)
+            self.tally.count_step(self.failure)
             return None
         if context is None:
             self.tally.dense_calls[str(reason)] += len(cache.layers)

@@ -66,6 +66,7 @@ def generate(
     max_new_tokens: Annotated[int | None, Option(help="Default: the recipe's, or 256.")] = None,
     device: cli.DeviceOption = None,
     backend: cli.BackendOption = "auto",
+    compile: Annotated[bool, Option(help="On CUDA, compile the decode steps and replay them from graphs.")] = True,
 ) -> None:
     """Answer a prompt greedily, with sparse decoding."""
     from openattn_plugin.commands.generate import run_generation
@@ -73,7 +74,7 @@ def generate(
 
     recipe = Recipe.choose(model, config, "openattn").with_method(preset=preset)
     recipe = recipe.with_options(geometry=geometry, budget=budget, max_new_tokens=max_new_tokens)
-    run_generation(recipe, prompt, document, index, device, backend)
+    run_generation(recipe, prompt, document, index, device, backend, compile)
 
 
 @app.command()

@@ -75,17 +75,17 @@ def run_bench(
         return time_generation(workload((1, *case[1:])), case[0], _NEW_TOKENS, with_static)
 
     singles = list(dict.fromkeys((1, tokens, own) for _, tokens, own in shapes))
-    parts = {
+    parts = {  # generate() comes first, so that its warm-up includes compiling the kernels.
+        "generate": Part("A token in generate()", whole, generation, _generation_row),
         "step": Part("One layer's decode step", shapes, lambda shape: time_step(workload(shape)), _step_row),
         "build": Part("Building one layer's index", singles, lambda shape: time_build(workload(shape)), _build_row),
-        "generate": Part("A token in generate()", whole, generation, _generation_row),
     }
     context = {"device": describe(device), "budget": budget, "settings": [own.in_use() for own in settings]}
     run_parts(parts, part, f"{describe(device)}; budget {budget}", context, as_json)
 
 
-def _listed(values: dict[str, float], form: str) -> str:
-    return ", ".join(format(value, form) for value in values.values())
+def _lines(values: dict[str, float], form: str) -> str:
+    return "\n".join(f"{name}: {form.format(value)}" for name, value in values.items())
 
 
 def _step_row(timing: StepTiming) -> dict[str, str]:
@@ -97,9 +97,9 @@ def _step_row(timing: StepTiming) -> dict[str, str]:
         "bytes read": f"{timing.bytes_read:.1%}",
         "cluster rows": " / ".join(map(str, timing.cluster_rows)),
         "error": f"{timing.relative_error:.0e}",
-        **{f"{name} µs": f"{time:.0f}" for name, time in timing.microseconds.items()},
+        "µs": _lines(timing.microseconds, "{:.1f}"),
         "speed-up": f"{timing.speed_up:.2f}×",
-        "TB/s: ours, dense": _listed(timing.terabytes_a_second, ".2f"),
+        "TB/s": _lines(timing.terabytes_a_second, "{:.2f}"),
     }
 
 
@@ -115,19 +115,15 @@ def _build_row(timing: BuildTiming) -> dict[str, str]:
 
 
 def _generation_row(timing: GenerationTiming) -> dict[str, str]:
-    def column(title: str, values: dict[str, float], form: str) -> dict[str, str]:
-        return {f"{title}: {'; '.join(values)}": _listed(values, form)}
-
     return {
-        "batch × tokens": f"{timing.batch} × {timing.tokens:,}",
-        "preset": timing.preset,
-        **{f"{name} ms": f"{time:.2f}" for name, time in timing.milliseconds.items()},
-        **{f"against {name}": f"{ratio:.2f}×" for name, ratio in timing.speed_ups.items()},
+        "batch × tokens": f"{timing.batch} × {timing.tokens:,}\n{timing.preset}",
+        "ms a token": _lines(timing.milliseconds, "{:.2f}"),
+        "sparse, against": _lines(timing.speed_ups, "{:.2f}×"),
         "bytes read": f"{timing.bytes_read:.1%}",
+        "TB/s": _lines(timing.terabytes_a_second, "{:.2f}"),
         "error": f"{timing.relative_error:.0e}",
-        **column("TB/s", timing.terabytes_a_second, ".2f"),
-        **column("first ms", timing.first_milliseconds, ".0f"),
-        **column("slowest ms", timing.slowest_milliseconds, ".0f"),
-        **column("warm-up s", timing.warm_up_seconds, ".1f"),
-        **column("tokens to gain on", timing.repaid_after, ".0f"),
+        "first step, ms": _lines(timing.first_milliseconds, "{:.0f}"),
+        "slowest other, ms": _lines(timing.slowest_milliseconds, "{:.0f}"),
+        "seconds to compile": _lines(timing.warm_up_seconds, "{:.0f}"),
+        "tokens to gain on": _lines(timing.repaid_after, "{:.0f}"),
     }

@@ -31,6 +31,11 @@ def run_demo(budget: float, device_name: str | None) -> None:
         cache = index(chat.model, document_ids)
     say(f"{recipe.model} on {describe(device)}")
     say(f"The text is {len(document_ids):,} tokens of Python's language reference. Planted in it:\n  {_PLANTED}")
+    if device.type == "cuda":  # So that neither way is timed while it compiles.
+        for own_budget in (1.0, budget):
+            keywords["budget"] = own_budget
+            with apply(chat.model, **keywords):
+                chat.answer(chat.with_question(document_ids, _QUESTIONS[0]), cache, most_tokens=3)
     for question in _QUESTIONS:
         say(f"\n{question}")
         for label, own_budget in (("Dense", 1.0), ("Sparse", budget)):

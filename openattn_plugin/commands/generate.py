@@ -17,7 +17,13 @@ from sparseattn_core.errors import InputError
 
 
 def run_generation(
-    recipe: Recipe, prompt: str, document: Path | None, index: str | None, device: str | None, backend: Backend
+    recipe: Recipe,
+    prompt: str,
+    document: Path | None,
+    index: str | None,
+    device: str | None,
+    backend: Backend,
+    compiles: bool,
 ) -> None:
     if document is not None and index is not None:
         raise InputError("Give --document or --index, not both.")
@@ -31,6 +37,6 @@ def run_generation(
         cache = OpenAttentionCache.load(index, chat.model)
         document_ids = cache.token_ids[0, : header.document_tokens or None].tolist()
     token_ids = chat.with_question(document_ids, prompt)
-    with apply(chat.model, backend=backend, **keywords) as run:
+    with apply(chat.model, backend=backend, compile=compiles, **keywords) as run:
         say(chat.answer(token_ids, cache))
     say(run.report(), sys.stderr)  # So that the output is the answer alone.

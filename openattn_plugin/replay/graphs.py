@@ -1,49 +1,70 @@
-"""Capturing CUDA graphs quickly, and without leaving memory behind."""
+"""Capturing CUDA graphs quickly, without leaving memory behind or touching the random state."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 
+_CAPTURING = threading.Lock()  # PyTorch allows one capture at a time.
+
+
+@contextmanager
+def _on(stream: torch.cuda.Stream) -> Iterator[None]:
+    current = torch.cuda.current_stream(stream.device)
+    stream.wait_stream(current)
+    try:
+        with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+            yield
+    finally:
+        current.wait_stream(stream)
+
+
+def _capture(work: Callable[[], Tensor], stream: torch.cuda.Stream, pool: Any) -> tuple[torch.cuda.CUDAGraph, Tensor]:
+    """`torch.cuda.graph` would also empty the allocator's cache, which stalls."""
+    graph, generator = torch.cuda.CUDAGraph(), torch.cuda.default_generators[stream.device.index]
+    with _CAPTURING, _on(stream):
+        # A capture locks the random state that it finds, against other threads' sampling too. So it finds a copy.
+        state = generator.graphsafe_get_state()
+        generator.graphsafe_set_state(generator.clone_state())
+        try:
+            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+        finally:
+            generator.graphsafe_set_state(state)
+        try:
+            return graph, work()
+        finally:
+            graph.capture_end()
+
 
 class Recorder:
-    """Holds one graph at a time, and hands its memory on to the next.
+    """A stream and a memory pool, for one graph at a time.
 
-    cuBLAS keeps a workspace for each stream for good, and PyTorch frees a graph's memory only when it runs out. So
-    recorders are lent and returned, and there are only as many as there have been answers at once.
+    cuBLAS keeps a workspace for each stream, and PyTorch frees a pool only when memory runs out. So recorders are lent
+    and returned, and there are only as many as there have been answers at once.
     """
 
     def __init__(self, device: torch.device) -> None:
+        self.is_sound = True
         self._stream = torch.cuda.Stream(device)
-        self._graph: torch.cuda.CUDAGraph | None = None
-
-    @contextmanager
-    def _aside(self) -> Iterator[None]:
-        current = torch.cuda.current_stream(self._stream.device)
-        self._stream.wait_stream(current)
-        try:
-            with torch.cuda.device(self._stream.device), torch.cuda.stream(self._stream):
-                yield
-        finally:
-            current.wait_stream(self._stream)
+        self._pool_keeper, _ = _capture(lambda: torch.zeros(1, device=device), torch.cuda.Stream(device), None)
 
     def rehearse(self, work: Callable[[], Tensor]) -> Tensor:
-        """Run `work` where it will be captured, so that whatever it sets up on first use is there."""
-        with self._aside():
+        """Run `work` where it will be captured, so that whatever it sets up on first use is there.
+
+        Drop the last graph first: newer PyTorch frees the stream's workspace along with it.
+        """
+        with _on(self._stream):
             return work()
 
     def capture(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """`work` is not run. `torch.cuda.graph` would also empty the allocator's cache, which stalls."""
-        graph, earlier, self._graph = torch.cuda.CUDAGraph(), self._graph, None
-        with self._aside():
-            graph.capture_begin(pool=earlier and earlier.pool(), capture_error_mode="thread_local")
-            try:
-                result = work()
-            finally:
-                graph.capture_end()
-        self._graph = graph
+        """`work` is not run until the result is called."""
+        self.is_sound = False  # A failure may leave the pool in use.
+        graph, result = _capture(work, self._stream, self._pool_keeper.pool())
+        self.is_sound = True
 
         def replay() -> Tensor:
             graph.replay()
@@ -65,4 +86,5 @@ def borrowed_recorder(device: torch.device) -> Iterator[Recorder]:
     try:
         yield recorder
     finally:
-        idle.append(recorder)
+        if recorder.is_sound:
+            idle.append(recorder)

@@ -1,5 +1,6 @@
 """Why an answer's steps can't be replayed, if they can't."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import nn
 
 from openattn_plugin.adapter import Adapter
 
+_GLOBAL_HOOKS = nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
 _DRAFT_OPTIONS = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit")
 
 
@@ -31,11 +33,18 @@ def call_obstacle(adapter: Adapter, option: Callable[[str], Any]) -> str | None:
         "autocast is on": torch.is_autocast_enabled("cuda"),
         "the rotary position changes with the length": "dynamic" in rotary_kind or rotary_kind == "longrope",
         "the quantised weights can't be compiled": quantizer is not None and not quantizer.is_compileable,
-        "a module has a hook, which a replay would skip": any(
-            _is_hooked(module) for module in decoder.modules() if module is not decoder
-        ),
+        "a module has a hook, which a replay would skip": any(_GLOBAL_HOOKS)
+        or any(_is_hooked(module) for module in decoder.modules() if module is not decoder),
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def step_obstacle(forward: Callable[..., Any], given: dict[str, Any], recorded: dict[str, Any]) -> str | None:
+    """From the decoder's `forward` and the keywords that reach it, which our hook saw as `recorded`."""
+    if not (inspect.ismethod(forward) and forward.__module__.startswith("transformers.models.")):
+        return "the decoder's forward method is not stock"
+    is_same = all(given.get(name) is value for name, value in recorded.items())
+    return None if is_same else "the decoder's inputs were changed on their way"
 
 
 def _is_hooked(module: nn.Module) -> bool:

@@ -21,16 +21,15 @@ from openattn_plugin.report import Tally
 
 class Replayer:
     def __init__(self, decoder: Any, cache: OpenAttentionCache, tally: Tally, recorder: Recorder) -> None:
-        self.failure: str | None = None
         self._decoder, self._cache, self._tally, self._recorder = decoder, cache, tally, recorder
         self._replay: Callable[[], Tensor] | None = None
         self._inputs = torch.empty(0)
         self._known: list[weakref.ref[Any]] = []  # What the graph points to. It must be free to go.
 
-    def step(self, token_ids: Tensor, positions: Tensor, context: Context | None) -> Tensor | None:
+    def step(self, token_ids: Tensor, positions: Tensor, context: Context | None) -> Tensor:
         """The last hidden states for the ledger's last tokens, dense if there is no `context`.
 
-        If it fails, it gives None, and the layers are as they were.
+        If it raises, the layers hold the rows that they held before.
         """
         layers, length = self._cache.layers, self._cache.ledger.length - 1
         try:
@@ -38,17 +37,16 @@ class Replayer:
             hidden = (self._replayed if is_known else self._rehearsed)(token_ids, positions, context)
             for layer in layers:
                 layer.count_step(context)
-        except BaseException as error:
-            self._known, self._replay = [], None
+        except BaseException:
+            self.drop_graph()
             for layer in layers:
                 layer.undo_step(length)
-            if not isinstance(error, RuntimeError) or isinstance(error, torch.OutOfMemoryError):
-                raise
-            self.failure = "compiling or capturing failed: " + str(error).strip().partition("\n")[0]
-            self._tally.count_step(self.failure)
-            return None
+            raise
         self._tally.count_step(None if is_known else "the step before a capture")
         return hidden
+
+    def drop_graph(self) -> None:
+        self._known, self._replay = [], None
 
     def _held(self, context: Context | None) -> list[Any]:
         held: list[Any] = [self._cache.ledger.is_real, *(layer.storage.keys for layer in self._cache.layers)]
@@ -65,10 +63,11 @@ class Replayer:
         else:
             usage = self._tally.usage_for(layers[0].queries.question[:, :, 0], layers[0].storage.keys)
             attends = [partial(layer.launch_sparse, context, usage) for layer in layers]
-        return partial(decoder_step, self._decoder, *self._inputs, attends)
+        return partial(decoder_step, self._decoder, self._inputs[0], self._inputs[1], attends)
 
     def _rehearsed(self, token_ids: Tensor, positions: Tensor, context: Context | None) -> Tensor:
-        self._replay, self._inputs = None, torch.stack([token_ids.long(), positions.expand_as(token_ids)])
+        self.drop_graph()
+        self._inputs = torch.stack([token_ids.long(), positions.expand_as(token_ids)])
         for layer in self._cache.layers:
             layer.get_ready(context)
         self._known = list(map(weakref.ref, self._held(context)))

@@ -1,5 +1,6 @@
 """Time for a token in `generate()`, as the user sees it: stock, and under the plugin, dense and sparse."""
 
+import gc
 import statistics
 import time
 from collections.abc import Callable
@@ -33,7 +34,7 @@ class GenerationTiming:
     milliseconds: dict[str, float]  # A token. Ours are means of all steps but the first, the capture included.
     first_milliseconds: dict[str, float]  # Of the first decode step, which builds the index if a budget is given.
     slowest_milliseconds: dict[str, float]  # Of the others.
-    warm_up_seconds: dict[str, float]  # What the first answer lost to compiling. Later shapes share most of that.
+    warm_up_seconds: dict[str, float]  # What the first answer lost to compiling, which the compilers' caches shorten.
     bytes_read: float
     terabytes_a_second: dict[str, float]  # Weights and cache, over the whole time of a token.
     relative_error: float  # The largest, of dense against stock and of sparse against eager sparse.
@@ -75,6 +76,7 @@ def _answer(model: Any, prompt: Tensor, cache: Any, steps: int) -> _Answer:
 @torch.no_grad()
 def time_generation(workload: Workload, batch: int, steps: int, with_static: bool) -> GenerationTiming:
     """`workload` is of one sequence, which every layer and sequence has a copy of."""
+    gc.collect()  # The last shape's model.
     model, prompt, (settings, layouts) = model_for(workload), prompt_ids(workload, batch), workload.context.plan
     size = workload, batch, len(model.model.layers)
 
@@ -105,6 +107,7 @@ def time_generation(workload: Workload, batch: int, steps: int, with_static: boo
     if with_static:
         static = stock(lambda: StaticCache(model.config, workload.tokens + _STOCK_TOKENS + 2), _STOCK_TOKENS).seconds
         seconds["stock, static"], warm_ups["stock, static"] = statistics.median(static), sum(static[:3])
+        torch.compiler.reset()  # Its graphs hold on to the model and the cache.
     seconds |= {name: statistics.mean(own.seconds[1:]) for name, own in answers.items()}
 
     reports = {name: answers[name].report for name in ("dense", "sparse")}

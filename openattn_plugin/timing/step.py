@@ -17,6 +17,7 @@ from openattn_plugin.timing.workload import HEAD_SIZE, HEADS, KV_HEADS, STEPS, W
 from sparseattn_core.devices import median_seconds, require_close, timed
 
 _SCALE = HEAD_SIZE**-0.5
+_Row = tuple[Tensor, Tensor, Tensor]
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ def _count_layers(layer: OpenAttentionLayer) -> int:
     return min(1 + torch.cuda.mem_get_info(layer.device)[0] // (5 * layer.storage.keys.nbytes), 32)
 
 
-def _our_dense(workload: Workload, layers: list[OpenAttentionLayer], inputs: list[Tensor]) -> Callable[[], Tensor]:
+def _our_dense(workload: Workload, layers: list[OpenAttentionLayer], inputs: _Row) -> Callable[[], Tensor]:
     """What a dense step of `generate()` runs. It appends the same rows as the sparse step, at lengths of its own."""
     twins = list(map(copy.copy, layers))
     for twin in twins:
@@ -81,7 +82,7 @@ def _our_dense(workload: Workload, layers: list[OpenAttentionLayer], inputs: lis
 def time_step(workload: Workload) -> StepTiming:
     device, context, first = workload.device, workload.context, workload.prefilled_layer()
     q, k, v = workload.inputs(0)
-    usage, inputs, has_kernels = new_usage(q), [x[:, :, 0] for x in (q, k, v)], context.backend == "triton"
+    usage, inputs, has_kernels = new_usage(q), (q[:, :, 0], k[:, :, 0], v[:, :, 0]), context.backend == "triton"
 
     def eager_step(layer: OpenAttentionLayer, own: Context, usage: Tensor) -> Tensor:
         layer.update(k, v)

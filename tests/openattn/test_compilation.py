@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 
@@ -37,6 +39,8 @@ def launch_all(capability):
     building.encode_pages_triton(keys, index.positions, records, centres, known.weights)
     join_triton(decoder.rows, index, lag=0)
     step_triton(q, decoder.scale, decoder.rows, index, decoder.usage, decoder.settings, (row, row))
+    with mock.patch("openattn_plugin.kernels.two_level.step._FEW_HEADS", 0):
+        step_triton(q, decoder.scale, decoder.rows, index, decoder.usage, decoder.settings)
     dense.dense_step_triton(q, row, row, decoder.scale, layer.storage, decoder.is_real)
 
 

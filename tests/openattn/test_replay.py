@@ -1,7 +1,8 @@
 """generate() with compiled steps. Without a GPU the kernels are interpreted, and a replay calls the captured work."""
 
 import copy
-from contextlib import nullcontext
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, nullcontext
 from types import SimpleNamespace
 
 import peft
@@ -117,6 +118,29 @@ def test_a_users_hook_sees_every_step_and_transformers_own_cost_nothing():
     assert answer(model, tokens(40), 4, 1.0)[1].replayed_steps == 2
 
 
+@pytest.mark.parametrize("change", ["forward", "inputs", "global hook"])
+def test_a_change_to_the_decoder_holds_in_every_step(change):
+    model, prompt, results = small(layers=1), tokens(40).to(DEVICE), []
+    decoder, stock = model.model, model.model.forward
+
+    def other_tokens(keywords):
+        return keywords | {"input_ids": keywords["input_ids"] // 2}
+
+    if change == "forward":
+        decoder.forward = lambda **keywords: stock(**other_tokens(keywords))
+    for compiles in (True, False):
+        with openattn.apply(model, 1.0, backend="triton", compile=compiles) as run, ExitStack() as hooks:
+            if change == "inputs":
+                hook = lambda module, args, keywords: (args, other_tokens(keywords))  # noqa: E731
+                hooks.enter_context(decoder.register_forward_pre_hook(hook, with_kwargs=True))
+            if change == "global hook":
+                hook = lambda module, args, out: -out if module is decoder.layers[0] else None  # noqa: E731
+                hooks.enter_context(torch.nn.modules.module.register_module_forward_hook(hook))
+            results.append(generate(model, prompt, 4))
+        assert sum(run.report().eager_reasons.values()) == 3
+    assert torch.equal(*results)
+
+
 @pytest.mark.parametrize("kind", [RuntimeError, KeyboardInterrupt])
 def test_a_step_that_fails_between_layers_loses_nothing(monkeypatch, kind):
     model, prompt, cache = small(), tokens(200), openattn.OpenAttentionCache()
@@ -134,7 +158,8 @@ def test_a_step_that_fails_between_layers_loses_nothing(monkeypatch, kind):
             answer(model, prompt, 4, 0.2, cache=cache)
         assert [(layer.storage.length, int(layer.storage.device_length)) for layer in cache.layers] == [(201, 201)] * 2
     else:
-        found, report = answer(model, prompt, 4, 0.2)
+        with pytest.warns(UserWarning, match="decodes eagerly"):
+            found, report = answer(model, prompt, 4, 0.2)
         assert error(found, expected) < 0.01
         assert report.eager_reasons["compiling or capturing failed: no compiler"] == 2
 
@@ -155,3 +180,35 @@ def test_answers_leave_no_memory_behind():
         answer(model, tokens(300), 4, 0.2)
         reserved.append((torch.cuda.memory_allocated(), torch.cuda.memory_reserved()))
     assert reserved[-1] == reserved[3]
+
+
+@needs_gpu
+def test_sampling_is_as_seeded_in_stock_in_any_mode_and_emptying_the_allocator_harms_no_graph():
+    model, prompt = small(hidden_size=2048, intermediate_size=4096), tokens(40).to(DEVICE)
+    empty = lambda ids, scores: torch.cuda.empty_cache() or scores  # noqa: E731
+
+    def sample():
+        torch.manual_seed(1)
+        model.generate(prompt, do_sample=True, max_new_tokens=6, logits_processor=[empty])
+        return torch.rand(1, device=DEVICE).item()
+
+    expected = sample()
+    with openattn.apply(model) as run:
+        for mode in (torch.inference_mode, nullcontext, nullcontext):
+            with mode():
+                assert sample() == expected
+    assert run.report().replayed_steps == 12
+
+
+@needs_gpu
+def test_another_thread_can_sample_during_a_capture(monkeypatch):
+    step, draws = compiled._compiled_layer_step(), []
+
+    def sampling_step(*arguments):
+        with ThreadPoolExecutor() as threads:
+            draws.append(threads.submit(lambda: torch.rand(1, device=DEVICE).item()).result())
+        return step(*arguments)
+
+    monkeypatch.setattr(compiled, "_compiled_layer_step", lambda: sampling_step)
+    assert answer(small(), tokens(40), 4, 1.0)[1].replayed_steps == 2
+    assert len(set(draws)) == 4

@@ -61,7 +61,8 @@ def test_a_step_matches_the_pytorch_path(dtype, size, kv_heads, group, proxies):
     assert_pages_are_true_to_their_rows(decoder)
 
 
-def test_padding_at_the_start_amid_the_rows_and_in_a_step():
+def test_padding_at_the_start_amid_the_rows_and_in_a_step_with_programs_shared_out_by_pages(monkeypatch):
+    monkeypatch.setattr("openattn_plugin.kernels.two_level.step._FEW_HEADS", 0)
     is_real = torch.arange(612) >= torch.tensor([[0], [277], [590], [601]])
     is_real[0, 300:340] = is_real[1, 600] = False
     decoder = decoder_on_triton(612, 600, 0.1, batch=4, is_real=is_real)

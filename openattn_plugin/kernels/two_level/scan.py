@@ -1,7 +1,8 @@
 """The second level: a 16-bit score for each opened slot, stratum by stratum in the order of their list.
 
-Bound by reading the codes. There are as many programs as fit on the GPU, and each head gets them in proportion to the
-pages that it opened. They take its tiles of pages in turn. A byte's halves are masked out and multiplied as int8.
+Bound by reading the codes. A head's programs take its tiles of pages in turn. Where heads are many, each gets programs
+in proportion to the pages that it opened. Where they are few, an equal share is plenty, and needs no wait to work out.
+A byte's halves are masked out and multiplied as int8.
 """
 
 import triton
@@ -46,8 +47,11 @@ def scan_pages_kernel(
     STAGES: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     HALF: tl.constexpr = SIZE // 2
-    wait_for_previous(CHAINED)
-    head, opened, own_turn, programs = _share_out(plans, heads, ALL_HEADS, PAGES)
+    if ALL_HEADS is None:
+        head, own_turn, programs = tl.program_id(1), tl.program_id(0), tl.num_programs(0)
+    else:
+        wait_for_previous(CHAINED)
+        head, opened, own_turn, programs = _share_out(plans, heads, ALL_HEADS, PAGES)
     head, byte, place = head.to(tl.int64), tl.arange(0, HALF), tl.arange(0, PAGE_ROWS)[None, :]
     _, _, strata, _, _ = load_layout(layouts, head // HEADS)
     slots, shift = head * pool * PAGE_ROWS, stratum_bits(strata)
@@ -55,6 +59,9 @@ def scan_pages_kernel(
     own_digits = digits + (head * LANES + tl.arange(0, LANES)[None, :]) * SIZE + byte[:, None]
     low, high = tl.load(own_digits), tl.load(own_digits + HALF)
     unit, offset = tl.load(term_places(terms, head, UNIT, LANES)), tl.load(term_places(terms, head, OFFSET, LANES))
+    if ALL_HEADS is None:
+        wait_for_previous(CHAINED)
+        opened = load_plan(plans, head, LISTED)
     scored, normaliser = scored_pages(opened), tl.load(term_places(terms, head, NORMALISER, LANES))
 
     for start in tl.range(own_turn * PAGES, scored, tl.maximum(programs, 1) * PAGES, num_stages=STAGES):

@@ -21,8 +21,9 @@ from openattn_plugin.ops.settings import Settings
 from openattn_plugin.ops.two_level.index import PagedIndex
 
 _SUMMARIES = {"num_warps": 4}
-_OPEN = {"OWN": 16, "num_warps": 4}
+_OPEN = {"OWN": 8, "num_warps": 4}
 _SCAN, _SCANS_ON_A_MULTIPROCESSOR = {"PAGES": 2, "STAGES": 3, "num_warps": 2}, 8
+_FEW_HEADS = 16
 _READ = {"SPAN": 1024, "LONG_SPAN": 4096, "ROWS": 32, "num_warps": 4}
 
 
@@ -71,9 +72,11 @@ def step_triton(
     )  # fmt: skip
 
     scores = scratch(index.steps.shape[-1], torch.int16)
-    scan_pages_kernel[(max(_SCANS_ON_A_MULTIPROCESSOR * count_multiprocessors(q), 2 * programs),)](
+    at_once, are_few = _SCANS_ON_A_MULTIPROCESSOR * count_multiprocessors(q), programs <= _FEW_HEADS
+    grid = (min(triton.cdiv(2 * at_once, programs), pool // 4), programs) if are_few else (max(at_once, 2 * programs),)
+    scan_pages_kernel[grid](
         index.layouts, index.codes, index.steps, logits, digits, terms, listed, plans, scores, programs, clusters, pool,
-        HEADS=heads, ALL_HEADS=padded(programs), LANES=lanes, SIZE=size, **chain, **_SCAN,
+        HEADS=heads, ALL_HEADS=None if are_few else padded(programs), LANES=lanes, SIZE=size, **chain, **_SCAN,
     )  # fmt: skip
     chosen, taken = scratch(index.most_chosen, torch.int32), scratch(index.most_strata, torch.int32)
     read_kernel[index.most_strata, programs](
