@@ -7,10 +7,8 @@ from openattn_plugin.ops.layout import MILLION
 # Each is in bytes that one layer's dense attention reads in the same time.
 _EAGER_STEP = 8 * 2**30  # The host's launches.
 _REPLAYED_STEP = 100 * 2**20  # The kernels' latency.
-_BUILD = 48 * 2**30  # For each sequence.
+_BUILD = 24 * 2**30  # For each sequence.
 _ROW_COST = 5  # A row that is searched for and gathered takes as long as so many that are streamed.
-
-_SLOWER = "sparse would be slower here, and no budget was given"
 
 
 def reason_to_stay_dense(cache: OpenAttentionCache, context: Context, is_replayed: bool) -> str | None:
@@ -18,10 +16,11 @@ def reason_to_stay_dense(cache: OpenAttentionCache, context: Context, is_replaye
     batch, heads, _, size = first.storage.keys.shape
     sequence_bytes = 2 * heads * length * size * first.storage.keys.element_size()
     share = max(layout.millionths for layout in context.plan.layouts) / MILLION
-    saved = sequence_bytes * (1 - _ROW_COST * share)
-    if context.backend != "triton" or batch * saved <= (_REPLAYED_STEP if is_replayed else _EAGER_STEP):
-        return _SLOWER
-    # An answer's length can't be known. Building once as much has been lost is never worse than twice the best.
-    if is_replayed and first.codebook is None and saved * (length - cache.input_tokens) < _BUILD:
-        return "the answer is too short so far to repay an index, and no budget was given"
+    saved = batch * sequence_bytes * (1 - _ROW_COST * share) - (_REPLAYED_STEP if is_replayed else _EAGER_STEP)
+    if context.backend != "triton" or saved <= 0:
+        return "sparse would be slower here, and no budget was given"
+    # An answer may end at any step. Building once as much has been lost costs at most twice what foresight would.
+    steps = min(length - cache.input_tokens, cache.most_tokens - length)
+    if is_replayed and first.codebook is None and saved * steps < batch * _BUILD:
+        return "too few tokens would repay an index, and no budget was given"
     return None

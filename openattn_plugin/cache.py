@@ -1,5 +1,6 @@
 """The KV cache that keeps a cluster index beside its rows."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
@@ -39,6 +40,7 @@ class OpenAttentionCache(Cache):
         self.prompt_rows: list[int] | None = None  # Each sequence's real rows when its geometry was settled.
         self.custom_mask_start: int | None = None  # The first row that came with a mask that the ledger can't hold.
         self.input_tokens = 0  # During `generate()`, the length of its input, all of which is prefill.
+        self.most_tokens = math.inf  # During `generate()`, the length at which it must stop.
         self._geometry: Geometry | None = None  # The one that the layers are known to have.
 
     @property

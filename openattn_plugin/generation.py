@@ -1,5 +1,6 @@
 """Stock `generate()` with our cache. It makes its own before any forward hook runs, so it has to be wrapped."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -54,7 +55,7 @@ def _answering(
             undo.callback(replayer.drop_graph)
         undo.callback(stepper.answers.pop, id(cache), None)
         undo.callback(setattr, cache, "input_tokens", 0)
-        cache.input_tokens = input_tokens
+        cache.input_tokens, cache.most_tokens = input_tokens, input_tokens + (option("max_new_tokens") or math.inf)
         yield
 
 

@@ -12,6 +12,7 @@ from openattn_plugin.ops.rotary import rotate
 from openattn_plugin.timing.workload import HEAD_SIZE, HEADS, KV_HEADS, STEPS, Workload
 
 LLAMA_8B = {"num_hidden_layers": 32, "hidden_size": HEADS * HEAD_SIZE, "intermediate_size": 14336, "vocab_size": 128256}
+_CONSTANT_SHARE = 32  # The constant's part in a norm, in units of the other coordinates' size.
 
 
 def fits_in_memory(batch: int, tokens: int, device: torch.device) -> bool:
@@ -28,19 +29,25 @@ def random_llama(device: torch.device, dtype: torch.dtype, **overrides: Any) -> 
 
 
 def model_for(workload: Workload) -> Any:
-    """Random queries would open clusters unlike trained ones, so a layer has a recorded one as a bias, plus noise."""
-    model = random_llama(workload.device, workload.k.dtype, attention_bias=True)
-    model.model.rotary_emb.inv_freq.copy_(workload.frequencies)
-    model.model.embed_tokens.weight.normal_()  # With the next line, this keeps rounding errors from growing with depth.
-    for n, layer in enumerate(model.model.layers):
-        layer.mlp.down_proj.weight /= 8
+    """Random queries would open clusters unlike trained ones, so each layer makes a recorded one, plus noise.
+
+    The hidden state's first coordinate is a large constant, which every norm turns into 1, and the projections' first
+    columns hold the recorded query, key and value.
+    """
+    model = random_llama(workload.device, workload.k.dtype)
+    decoder, root_width = model.model, model.config.hidden_size**0.5
+    decoder.rotary_emb.inv_freq.copy_(workload.frequencies)
+    decoder.embed_tokens.weight.normal_()[:, 0] = _CONSTANT_SHARE * root_width
+    for norm in (module for module in decoder.modules() if isinstance(module, type(decoder.norm))):
+        norm.weight.fill_(_CONSTANT_SHARE)[0] = 1 / root_width
+    for n, layer in enumerate(decoder.layers):
         attention, step = layer.self_attn, n % STEPS
+        layer.mlp.down_proj.weight /= 16  # Or rounding errors would grow with depth, and hide a wrong result.
+        layer.mlp.down_proj.weight[0] = attention.o_proj.weight[0] = 0
         q, k, v = workload.inputs(step)
         q, k = (rotate(x, -workload.positions[step - STEPS, None], workload.frequencies) for x in (q, k))
         for projection, recorded in ((attention.q_proj, q), (attention.k_proj, k), (attention.v_proj, v)):
-            projection.weight /= 8
-            projection.bias.copy_(recorded.flatten())
-        attention.o_proj.bias = None
+            projection.weight.div_(16)[:, 0] = recorded.flatten()
     return model
 
 

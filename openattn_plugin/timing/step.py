@@ -44,7 +44,7 @@ def graphed(work: Callable[[], Tensor], device: torch.device) -> Callable[[], Te
     with torch.cuda.device(device), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         result = work()
 
-    def replay() -> Tensor:
+    def replay(work: Callable[[], Tensor] = work) -> Tensor:  # The graph points to tensors that only `work` holds.
         graph.replay()
         return result
 

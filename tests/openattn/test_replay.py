@@ -168,9 +168,10 @@ def test_with_no_budget_an_index_is_built_once_dense_steps_have_lost_its_cost(mo
     model, prompt = small(layers=1), tokens(7000)
     assert answer(model, prompt, 3, None)[1].dense_reasons["sparse would be slower here, and no budget was given"] == 2
     monkeypatch.setattr(automatic, "_REPLAYED_STEP", 0)
-    monkeypatch.setattr(automatic, "_BUILD", 2.5 * 7000 * 256 / 2)  # A tenth of the rows saves half of the time.
-    _, report = answer(model, prompt, 5, None)
-    assert (report.sparse_calls, report.dense_calls) == (2, 3)
+    monkeypatch.setattr(automatic, "_BUILD", 1.5 * 7000 * 256 / 2)  # A tenth of the rows saves half of the time.
+    assert answer(model, prompt, 3, None)[1].sparse_calls == 0
+    _, report = answer(model, prompt, 4, None)
+    assert (report.sparse_calls, report.dense_calls) == (2, 2)
 
 
 @needs_gpu
