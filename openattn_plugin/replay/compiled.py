@@ -35,7 +35,9 @@ def _layer_step(layer: Any, hidden: Tensor, rotary: tuple[Tensor, Tensor]) -> Te
 
 @functools.cache
 def _compiled_layer_step() -> Callable[..., Tensor]:
-    return torch.compile(_layer_step)
+    # At batch 1 the tuning makes products into reductions, which beat cuBLAS there. The threshold keeps their inputs
+    # from being computed again for each output.
+    return torch.compile(_layer_step, options={"coordinate_descent_tuning": True, "realize_opcount_threshold": 6})
 
 
 def decoder_step(decoder: Any, token_ids: Tensor, positions: Tensor, attends: Sequence[Attend]) -> Tensor:

@@ -42,8 +42,8 @@ def model_for(workload: Workload) -> Any:
         norm.weight.fill_(_CONSTANT_SHARE)[0] = 1 / root_width
     for n, layer in enumerate(decoder.layers):
         attention, step = layer.self_attn, n % STEPS
-        layer.mlp.down_proj.weight /= 16  # Or rounding errors would grow with depth, and hide a wrong result.
-        layer.mlp.down_proj.weight[0] = attention.o_proj.weight[0] = 0
+        layer.mlp.down_proj.weight.div_(64)[0] = 0  # Small, since the norms no longer hold the others' size down.
+        attention.o_proj.weight.div_(4)[0] = 0
         q, k, v = workload.inputs(step)
         q, k = (rotate(x, -workload.positions[step - STEPS, None], workload.frequencies) for x in (q, k))
         for projection, recorded in ((attention.q_proj, q), (attention.k_proj, k), (attention.v_proj, v)):

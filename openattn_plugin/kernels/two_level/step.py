@@ -20,10 +20,10 @@ from openattn_plugin.ops.index import Rows
 from openattn_plugin.ops.settings import Settings
 from openattn_plugin.ops.two_level.index import PagedIndex
 
-_SUMMARIES = {"num_warps": 4}
-_OPEN = {"OWN": 8, "num_warps": 4}
+# The fastest on an H200 at Llama-3.1-8B's shape. Each fits the shared memory of every card since Ampere.
+_SUMMARIES = {"num_warps": 4, "maxnreg": 96}
 _SCAN, _SCANS_ON_A_MULTIPROCESSOR = {"PAGES": 2, "STAGES": 3, "num_warps": 2}, 8
-_FEW_HEADS = 16
+_FEW_HEADS = 16  # Up to here latency is the limit, and beyond it throughput.
 _READ = {"SPAN": 1024, "LONG_SPAN": 4096, "ROWS": 32, "num_warps": 4}
 
 
@@ -63,16 +63,17 @@ def step_triton(
         scale, storage.capacity, is_real.stride(0), clusters, index.sinks.shape[1], parts,
         **shape, LANES=lanes, SIZE=size, CHAINED=chain["CHAINED"], **_SUMMARIES,
     )  # fmt: skip
-    listed = scratch(pool, torch.int32)
-    open_kernel[triton.cdiv(clusters, _OPEN["OWN"]), programs](
+    listed, are_few = scratch(pool, torch.int32), programs <= _FEW_HEADS
+    ranked = 8 if are_few else 16
+    open_kernel[triton.cdiv(clusters, ranked), programs](
         index.layouts, index.counts, index.used_clusters, index.first_pages, logits, totals, peaks, terms, listed,
         plans, storage.device_length if new_row else None,
         float(settings.opening_sigmas), float(settings.most_opened), clusters, pool, parts, index.most_chosen,
-        **shape, LANES=lanes, CLUSTERS=padded(clusters), **chain, **_OPEN,
+        **shape, LANES=lanes, CLUSTERS=padded(clusters), OWN=ranked, **chain,
     )  # fmt: skip
 
     scores = scratch(index.steps.shape[-1], torch.int16)
-    at_once, are_few = _SCANS_ON_A_MULTIPROCESSOR * count_multiprocessors(q), programs <= _FEW_HEADS
+    at_once = _SCANS_ON_A_MULTIPROCESSOR * count_multiprocessors(q)
     grid = (min(triton.cdiv(2 * at_once, programs), pool // 4), programs) if are_few else (max(at_once, 2 * programs),)
     scan_pages_kernel[grid](
         index.layouts, index.codes, index.steps, logits, digits, terms, listed, plans, scores, programs, clusters, pool,
