@@ -1,5 +1,6 @@
 """All that the plugin knows of a transformers model."""
 
+import functools
 import inspect
 from typing import Any
 
@@ -17,9 +18,6 @@ CACHE_KEYWORDS = ("cache", "past_key_values")  # transformers 5.27 takes both, a
 def require_supported(config: Any) -> None:
     if config.model_type not in _MODEL_TYPES:
         raise UnsupportedError(f"{config.model_type} models are not supported. Use one of: {', '.join(_MODEL_TYPES)}.")
-    layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]
-    if getattr(config, "sliding_window", None) and "sliding_attention" in layer_types:
-        raise UnsupportedError("Sliding-window attention is not supported. Use a model with full attention.")
 
 
 def empty_like_output(module: nn.Module) -> Tensor:
@@ -39,14 +37,36 @@ class Adapter:
         require_supported(self.model.config)
         if getattr(getattr(wrapped, "active_peft_config", None), "peft_type", None) == "PREFIX_TUNING":
             raise UnsupportedError("Prefix tuning is not supported, since peft fills a cache of its own.")
+        if (getattr(getattr(self.model.config, "distributed_config", None), "pp_size", None) or 1) > 1:
+            raise UnsupportedError("Pipeline parallelism is not supported. Use tensor parallelism or a device_map.")
         self.decoder = self.model.base_model
         self.attentions = [layer.self_attn for layer in self.decoder.layers]
+        # Qwen's attention modules know their own window. Mistral's all have the config's, and Llama's none.
+        shared = self.model.config.sliding_window if self.model.config.model_type == "mistral" else None
+        self.windows: list[int | None] = [getattr(own, "sliding_window", shared) for own in self.attentions]
         self.parameter_names = list(inspect.signature(type(self.decoder).forward).parameters)[1:]
         self.cache_keyword = next(name for name in CACHE_KEYWORDS if name in self.parameter_names)
 
     @property
     def frequencies(self) -> Tensor:
         return self.decoder.rotary_emb.inv_freq
+
+    @property
+    def is_tensor_parallel(self) -> bool:
+        return (self.model.tp_size or 1) > 1
+
+    @functools.cached_property
+    def own_heads(self) -> slice:
+        """The query heads that this process has."""
+        if not self.is_tensor_parallel:
+            return slice(None)
+        mesh, share = self.model._device_mesh, self.model.config.num_attention_heads // self.model.tp_size
+        rank = mesh.get_local_rank("tp" if mesh.ndim > 1 else None)
+        return slice(rank * share, (rank + 1) * share)
+
+    def require_all_heads(self, action: str) -> None:
+        if self.is_tensor_parallel:
+            raise UnsupportedError(f"Under tensor parallelism a process has only some heads, and can't {action}.")
 
     def fingerprint(self) -> Fingerprint:
         config = self.model.config

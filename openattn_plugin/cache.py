@@ -16,7 +16,7 @@ from openattn_plugin.layer import OpenAttentionLayer, Plan
 from openattn_plugin.ledger import UNKNOWN_TOKEN, Ledger
 from openattn_plugin.ops.layout import choose_layout
 from openattn_plugin.ops.settings import Settings
-from sparseattn_core.errors import InputError, MismatchError
+from sparseattn_core.errors import InputError, MismatchError, UnsupportedError
 from sparseattn_core.fingerprint import Fingerprint
 
 _LOOSE_TOKENS = 8  # So many last tokens of a document may merge with the question when they are tokenised together.
@@ -64,11 +64,11 @@ class OpenAttentionCache(Cache):
         pairs = zip(real_rows, self.prompt_rows or real_rows, strict=True)
         return Plan(settings, tuple(choose_layout(rows, prompt_rows, budget, settings) for rows, prompt_rows in pairs))
 
-    def use_geometry(self, geometry: Geometry) -> None:
+    def use_geometry(self, geometry: Geometry, heads: slice) -> None:
         """It replaces the static moment from the prompt, so an index carries it along."""
         if geometry is not self._geometry:
             for layer, moment in zip(self.layers, geometry.moments, strict=True):
-                layer.use_static_moment(moment)
+                layer.use_static_moment(moment[heads])
             self._geometry = geometry
 
     def forget_clusters(self) -> None:
@@ -80,7 +80,7 @@ class OpenAttentionCache(Cache):
             layer.index, layer.codebook = None, layer.codebook if keeps_codebooks else None
 
     def _fitted_rows(self) -> list[int]:
-        plan = self.layers[0].plan if self.layers and self.layers[0].codebook else None
+        plan = next((layer.plan for layer in self.layers if layer.codebook), None)
         return [layout.fitted_rows for layout in plan.layouts] if plan else []
 
     def rewind_to(self, token_ids: Tensor, mask: Tensor | None, copies: int) -> None:
@@ -151,6 +151,8 @@ class OpenAttentionCache(Cache):
         is_plain = self.custom_mask_start is None and all(layer.has_queries for layer in self.layers)
         if self.fingerprint is None or not is_plain:
             raise InputError("This cache holds no prompt that the plugin has read. Make one with `openattn.index`.")
+        if self.layers[0].storage.keys.shape[1] != self.fingerprint.architecture["KV heads"]:
+            raise UnsupportedError("Under tensor parallelism a process has only some heads, and can't save an index.")
         rows = self.ledger, self.layers, self.document_tokens, self.prompt_rows
         save_index(path, Contents(self.fingerprint, self.model_name, *rows), overwrite)
 

@@ -14,6 +14,8 @@ from sparseattn_core.errors import InputError
 
 def calibrate(model: Any, prompts: Iterable[Tensor], prompt_set: str = "") -> Geometry:
     """The geometry over `prompts`, each a tensor of token ids. The file records the name `prompt_set`."""
+    adapter = Adapter(model)
+    adapter.require_all_heads("calibrate a geometry")
     sums, tokens, count = torch.zeros(()), 0, 0
     with apply(model):
         for token_ids in prompts:
@@ -27,7 +29,6 @@ def calibrate(model: Any, prompts: Iterable[Tensor], prompt_set: str = "") -> Ge
             sums, tokens, count = sums + own, tokens + cache.token_ids.numel(), count + len(cache.token_ids)
     if not count:
         raise InputError("There are no prompts to calibrate on. Give at least one.")
-    adapter = Adapter(model)
     name, fingerprint = adapter.model.config.name_or_path, adapter.fingerprint()
     header = GeometryHeader(fingerprint=fingerprint, model=name, prompt_set=prompt_set, prompts=count, tokens=tokens)
     return Geometry(header, sums / tokens)

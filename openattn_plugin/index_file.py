@@ -130,6 +130,7 @@ class _Reader(NamedTuple):
 
 
 def load_index(source: str | Path, adapter: Adapter) -> Contents:
+    adapter.require_all_heads("load an index")
     fingerprint = adapter.fingerprint()
     with open_artifact(source, IndexHeader) as (header, file), lasting(torch.device("cpu")):
         header.fingerprint.require_same(fingerprint, str(source), "Index the document with this model.")

@@ -1,6 +1,5 @@
 """Switching OpenAttention on and off, and indexing a document."""
 
-import functools
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -21,21 +20,8 @@ from openattn_plugin.routing import route
 from openattn_plugin.steps import FORWARD_KEYWORD, Stepper
 from sparseattn_core.backends import Backend, require_backend
 from sparseattn_core.errors import InputError
+from sparseattn_core.patching import wrap_method
 from sparseattn_core.schema import require_share
-
-
-def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> Callable[[], None]:
-    """Pass a method to `wrapper` at each call, and give the function that undoes this."""
-    own, method = vars(owner).get(name), getattr(owner, name)
-    setattr(owner, name, wrapped := functools.update_wrapper(functools.partial(wrapper, method), method))
-
-    def undo() -> None:
-        if vars(owner).get(name) is wrapped:  # Otherwise it has been wrapped again, and ours stays, idle.
-            delattr(owner, name)
-            if own is not None:
-                setattr(owner, name, own)
-
-    return undo
 
 
 def _forward(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -53,9 +39,9 @@ class _Patch:
         self._undo.enter_context(adapter.decoder.register_forward_pre_hook(self._before_forward, with_kwargs=True))
         for attention in adapter.attentions:
             self._undo.callback(route(attention))
-        self._undo.callback(_wrap(adapter.decoder, "forward", _forward))
+        self._undo.callback(wrap_method(adapter.decoder, "forward", _forward))
         if hasattr(adapter.model, "generate"):
-            self._undo.callback(_wrap(adapter.model, "generate", self._generate))
+            self._undo.callback(wrap_method(adapter.model, "generate", self._generate))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Patch":
         """No run could end on a copy of the model, so the copy is stock."""

@@ -37,7 +37,6 @@ class Context(NamedTuple):
 class OpenAttentionLayer(CacheLayerMixin):
     """The codebook is fitted, and the index built from it, by the first step that needs them."""
 
-    is_sliding = False
     is_croppable = True
     storage: Storage
     queries: QueryMemory
@@ -48,6 +47,11 @@ class OpenAttentionLayer(CacheLayerMixin):
         self.codebook: Codebook | None = None
         self.index: Index | None = None
         self.has_queries = False
+        self.window: int | None = None  # If it has one, it is dense. It keeps every row all the same, for rewinding.
+
+    @property
+    def is_sliding(self) -> bool:
+        return self.window is not None
 
     @property
     def keys(self) -> Tensor | None:
@@ -64,8 +68,11 @@ class OpenAttentionLayer(CacheLayerMixin):
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         if not self.get_seq_length():
             self.lazy_initialization(key_states, value_states)
+        _, first = self.get_mask_sizes(0)
         self.storage.append(key_states, value_states)
-        keys, values = self.storage.in_use()
+        keys, values = (
+            stored[:, :, first : self.storage.length] for stored in (self.storage.keys, self.storage.values)
+        )
         if keys.requires_grad and torch.is_grad_enabled():  # Autograd keeps these, and the storage will change.
             return keys.clone(), values.clone()
         return keys, values
@@ -74,7 +81,8 @@ class OpenAttentionLayer(CacheLayerMixin):
         return self.storage.length if self.is_initialized else 0
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.get_seq_length() + query_length, 0
+        first = 0 if self.window is None else max(self.get_seq_length() - self.window + 1, 0)
+        return self.get_seq_length() - first + query_length, first
 
     def get_max_length(self) -> int:
         return -1

@@ -96,7 +96,8 @@ class Stepper:
         if context is None:
             return partial(self._dense, str(reason))
         contexts = [context] if is_decoding else _token_contexts(cache, context, token_ids.shape[1], self.budget)
-        keywords["attention_mask"] = None  # The ledger has it, and transformers would wait for the device to read it.
+        if not any(self.adapter.windows):  # The ledger has it, and transformers would wait for the device to read it.
+            keywords["attention_mask"] = None
         return partial(self._sparse, cache, contexts, reason)
 
     def adopt(self, cache: OpenAttentionCache) -> None:
@@ -104,6 +105,8 @@ class Stepper:
         if cache.fingerprint is not None and cache.fingerprint is not self.fingerprint:
             cache.fingerprint.require_same(self.fingerprint, "The cache", "Use it with the model that filled it.")
         cache.truncate(cache.get_seq_length(len(self.adapter.attentions) - 1))
+        for layer, window in zip(cache.layers, self.adapter.windows, strict=False):
+            layer.window = window
         cache.fingerprint, cache.model_name = self.fingerprint, self.adapter.model.config.name_or_path
 
     def _choose_backend(self, cache: OpenAttentionCache) -> tuple[Backend, str | None]:
@@ -115,7 +118,7 @@ class Stepper:
     def context(self, cache: OpenAttentionCache) -> tuple[Context, str | None]:
         """What the layers need for a sparse step now, and why it doesn't run on Triton, if it doesn't."""
         if self.geometry is not None:
-            cache.use_geometry(self.geometry)
+            cache.use_geometry(self.geometry, self.adapter.own_heads)
         backend, reason = self._choose_backend(cache)
         ledger = cache.ledger
         plan = cache.plan(ledger.real_rows, self.budget, self.settings)
@@ -198,8 +201,11 @@ class Stepper:
         layer: int,
         q: Tensor,
         kwargs: dict[str, Any],
-    ) -> Tensor:
+    ) -> Tensor | None:
         """(batch, tokens, heads, head size). Each of several tokens sees the storage as if it were the last."""
+        if self.adapter.windows[layer]:
+            self._dense("the layer has a sliding window", layer, q, kwargs)
+            return None
         own, outs = cache.layers[layer], []
         first = own.storage.length - len(contexts)
         for token, context in enumerate(contexts):

@@ -33,6 +33,8 @@ class Fingerprint(Schema):
             module = getattr(module, "base_layer", module)  # peft wraps the layers that it adapts.
             with align_module_device(module):  # An offloaded module holds no values until it is called.
                 values = getattr(module, name).detach()
+                if hasattr(values, "full_tensor"):  # Tensor parallelism has dealt it among the processes.
+                    values = values.full_tensor()
                 # An embedding's first row is often the padding's, and all zeros.
                 values = (values[:, 0] if isinstance(module, nn.Embedding) else values.flatten())[
                     :_VALUES_PER_PARAMETER

@@ -1,5 +1,7 @@
 """Where the kernels run, how their error is judged, and how a command is called."""
 
+import os
+import subprocess
 import sys
 from unittest import mock
 
@@ -28,3 +30,12 @@ def run_command(main, *arguments):
     with mock.patch.object(sys, "argv", ["command", *map(str, arguments)]), pytest.raises(SystemExit) as end:
         main()
     return end.value.code
+
+
+def in_two_processes(*arguments):
+    """Runs `python -m ARGUMENTS` as two CPU processes of one gloo group. A failure in either fails the test."""
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    subprocess.run(
+        [*launch, "--nproc-per-node", "2", "-m", *map(str, arguments)], env=environment, check=True, timeout=600
+    )

@@ -15,7 +15,7 @@ _DRAFT_OPTIONS = ("assistant_model", "prompt_lookup_num_tokens", "assistant_earl
 
 def device_obstacle(adapter: Adapter) -> str | None:
     devices = {parameter.device for parameter in adapter.decoder.parameters()}
-    if len(devices) > 1:
+    if len(devices) > 1 or adapter.is_tensor_parallel:
         return "the model is on several devices"
     return None if (kind := devices.pop().type) == "cuda" else f"the device is {kind}"
 
@@ -29,6 +29,7 @@ def call_obstacle(adapter: Adapter, option: Callable[[str], Any]) -> str | None:
         "beam search moves the cache at each step": (option("num_beams") or 1) > 1,
         "drafts are checked between the steps": any(option(name) is not None for name in _DRAFT_OPTIONS),
         "each layer's output is asked for": option("output_hidden_states") or option("output_attentions"),
+        "a layer has a sliding window": any(adapter.windows),
         "the model is in training mode": decoder.training,
         "autocast is on": torch.is_autocast_enabled("cuda"),
         "the rotary position changes with the length": "dynamic" in rotary_kind or rotary_kind == "longrope",

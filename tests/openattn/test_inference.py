@@ -258,7 +258,7 @@ def test_prefill_has_stock_gradients_and_a_sparse_step_refuses_them():
         (llama, {"preset": "best"}, "preset must be"),
         (llama, {"top_row": 3}, "unknown key 'top_row'"),
         (llama, {"geometry": "nowhere.safetensors"}, "no file"),
-        (lambda: llama("mistral", sliding_window=64), {}, "Sliding-window"),
+        (lambda: llama("gemma2"), {}, "gemma2 models are not"),  # It caps its logits.
         (lambda: AutoModelForCausalLM.from_config(GPT2Config(n_layer=1, n_embd=12)), {}, "gpt2 models are not"),
         (lambda: torch.nn.Linear(1, 1), {}, "not a transformers model"),
     ],
