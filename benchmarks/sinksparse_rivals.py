@@ -24,7 +24,7 @@ def _means(x: Tensor, size: int) -> tuple[Tensor, Tensor]:
 class _Rival(Attender):
     settings: Settings
 
-    def attend(self, layer: int, call: Call, projections: Projections, key_mask: Tensor | None) -> Tensor:
+    def attend(self, layer: int, call: Call, projections: Projections, key_mask: Tensor | None, heads: slice) -> Tensor:
         order = self.settings.token_order(call.grid, projections.v)
         out = self._attend(layer, call, *projections.prepared(order), exact_tokens(call, projections), key_mask)
         return (out if order is None else out[:, :, order.argsort()]).transpose(1, 2)

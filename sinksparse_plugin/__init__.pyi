@@ -1,11 +1,11 @@
 from .calibration import Calibration as Calibration
-from .inference import Run as Run
-from .inference import apply as apply
 from .inference import load_processors as load_processors
 from .masks import Masks as Masks
 from .ops.attention import hybrid_attention as hybrid_attention
 from .ops.mass import block_mass as block_mass
 from .ops.selection import covering_mask as covering_mask
 from .report import Report as Report
+from .runs import Run as Run
+from .runs import apply as apply
 from .settings import Settings as Settings
 from .small_models import small_model_path as small_model_path

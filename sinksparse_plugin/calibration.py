@@ -48,7 +48,7 @@ class Calibration:
         self.settings = Settings.from_preset(preset, **overrides)
         self._target = target
         transformers = adapted_transformers(target)
-        self._fingerprints = {name: adapter.fingerprint(model) for name, (model, adapter) in transformers.items()}
+        self.fingerprints = {name: adapter.fingerprint(model) for name, (model, adapter) in transformers.items()}
         self.observers = {name: Observer(name, *pair, self.settings, backend) for name, pair in transformers.items()}
         self._entries: list[ExitStack] = []
 
@@ -81,7 +81,7 @@ class Calibration:
         header = MasksHeader(
             settings=self.settings,
             provenance=provenance.model_copy(update={"density": density, "tau": tau}),
-            fingerprints=self._fingerprints,
+            fingerprints=self.fingerprints,
             sets=sets,
         )
         return Masks(header, bits)
@@ -90,15 +90,20 @@ class Calibration:
         self, path: str | Path, overwrite: bool = False, *, provenance: Provenance | None = None
     ) -> None:
         """Write all that has been seen, for `load_statistics`."""
-        save_bands(path, self._bands(), self.settings, provenance or Provenance(), self._fingerprints, overwrite)
+        save_bands(path, self._bands(), self.settings, provenance or Provenance(), self.fingerprints, overwrite)
 
     def load_statistics(self, source: str | Path) -> None:
         """Go on from a file, in place of what has been seen so far. It must be of this model and these settings."""
-        loaded = load_bands(source, self.settings, self._fingerprints)
+        loaded = load_bands(source, self.settings, self.fingerprints)
         for observer in self.observers.values():
             observer.by_grid.clear()
         for (name, grid), bands in loaded.items():
             self.observers[name].statistics_at(grid).bands = bands
+
+    def add_statistics(self, source: str | Path) -> None:
+        """Add another process's file, of the same grids and schedule, to what has been seen."""
+        for (name, grid), bands in load_bands(source, self.settings, self.fingerprints).items():
+            self.observers[name].statistics_at(grid).absorb(bands)
 
     def _bands(self) -> Bands:
         """A band that some layer missed, as in an interrupted call, is left out."""

@@ -21,6 +21,8 @@ def project_out(attn: Any, x: Tensor) -> Tensor:
 
 
 class Handler(ABC):
+    dense_layers: frozenset[int] = frozenset()
+
     def reason_for_dense(self, call: Call) -> str | None:
         """Asked once, as a transformer call begins."""
         return None
@@ -34,12 +36,18 @@ class Attender(Handler):
     """Takes the place of the stock attention."""
 
     @abstractmethod
-    def attend(self, layer: int, call: Call, projections: Projections, key_mask: Tensor | None) -> Tensor:
-        """(batch, tokens, heads, head size), in the model's order."""
+    def attend(self, layer: int, call: Call, projections: Projections, key_mask: Tensor | None, heads: slice) -> Tensor:
+        """(batch, tokens, heads, head size), in the model's order. The projections are of these of its `heads`."""
 
 
 class Watcher(Handler):
     """Sees the stock attention's inputs and its output, without gradients."""
+
+    pause: str | None = None  # Why it sees nothing for now.
+    failures: list[Exception] | None = None  # If this is a list, an error in `watch` goes there, and the call goes on.
+
+    def reason_for_dense(self, call: Call) -> str | None:
+        return self.pause
 
     @abstractmethod
     def watch(

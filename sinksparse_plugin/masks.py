@@ -11,7 +11,7 @@ from torch import Tensor
 from sinksparse_plugin.ops.blocks import count_blocks
 from sinksparse_plugin.settings import Settings
 from sparseattn_core.artifacts import Header, load_artifact, save_artifact
-from sparseattn_core.errors import ArtifactError
+from sparseattn_core.errors import ArtifactError, MismatchError
 from sparseattn_core.fingerprint import Fingerprint
 from sparseattn_core.schema import Schema, Share
 
@@ -67,6 +67,14 @@ class Validation(Schema):
         return f"On {len(self.prompts)} {prompts}: {self.psnr:.1f} dB PSNR against dense, and {speed}."
 
 
+class Addition(Schema):
+    """Of grids that were added to a file later."""
+
+    grids: list[tuple[PositiveInt, PositiveInt, PositiveInt]]
+    provenance: Provenance
+    validation: Validation | None
+
+
 class MasksHeader(Header):
     kind = "masks"
     format_version = 1
@@ -76,6 +84,7 @@ class MasksHeader(Header):
     fingerprints: dict[str, Fingerprint]
     sets: Annotated[list[MaskSet], Field(min_length=1)]
     validation: Validation | None = None
+    additions: list[Addition] = Field(default_factory=list)
 
 
 class Masks:
@@ -126,6 +135,39 @@ class Masks:
         bits = self.bits[mask_set]
         return torch.tensor([_density(head[None]) for head in bits.flatten(0, 2)]).view(bits.shape[:3])
 
+    def require_addable(self, settings: Settings, fingerprints: dict[str, Fingerprint]) -> None:
+        for key, value in self.settings:
+            if value != (found := getattr(settings, key)):
+                raise MismatchError(f"{self.source} has {key} {value}, not {found}. Use that, or make another file.")
+        for name in self.header.fingerprints.keys() & fingerprints.keys():
+            self.header.fingerprints[name].require_same(fingerprints[name], self.source, "Make another file.")
+
+    @property
+    def grids(self) -> set[tuple[int, int, int]]:
+        return {mask_set.grid for mask_set in self.header.sets}
+
+    def _origins(self) -> list[Addition]:
+        header, added = self.header, {grid for addition in self.header.additions for grid in addition.grids}
+        first = Addition(grids=sorted(self.grids - added), provenance=header.provenance, validation=header.validation)
+        return [first, *header.additions]
+
+    def with_grids_of(self, other: "Masks") -> "Masks":
+        """These masks, and those of the same model at other grids. At a grid that both have, `other`'s are kept."""
+        own, new = self.header, other.header
+        self.require_addable(new.settings, new.fingerprints)
+        kept = [n for n, mask_set in enumerate(own.sets) if mask_set.grid not in other.grids]
+        left = [x.model_copy(update={"grids": sorted(set(x.grids) - other.grids)}) for x in self._origins()]
+        first, *additions = (origin for origin in left + other._origins() if origin.grids)
+        header = MasksHeader(
+            settings=own.settings,
+            provenance=first.provenance,
+            fingerprints=new.fingerprints | own.fingerprints,
+            sets=[own.sets[n] for n in kept] + new.sets,
+            validation=first.validation,
+            additions=additions,
+        )
+        return Masks(header, [self.bits[n] for n in kept] + other.bits)
+
     def save(self, path: str | Path, overwrite: bool = False) -> None:
         save_artifact(path, self.header, {f"bits.{n}": bits for n, bits in enumerate(self.bits)}, overwrite)
 
@@ -136,8 +178,7 @@ class Masks:
         return cls(header, [tensors.get(f"bits.{n}", torch.empty(0)) for n in range(len(header.sets))], str(source))
 
     def __repr__(self) -> str:
-        grids = sorted({mask_set.grid for mask_set in self.header.sets})
-        return f"Masks(preset={self.settings.preset!r}, density={self.density:.3f}, grids={grids})"
+        return f"Masks(preset={self.settings.preset!r}, density={self.density:.3f}, grids={sorted(self.grids)})"
 
 
 def _density(bits: Tensor) -> float:

@@ -29,6 +29,11 @@ class Observer(Watcher):
         self._adapter, self._blocks = adapter, adapter.blocks(model)
         self._settings, self._backend = settings, backend
         self._block_arguments: dict[str, Any] | None = None
+        self.sample_from(0)
+
+    def sample_from(self, turn: int) -> None:
+        """Each of a layer's calls samples other queries, by its turn."""
+        self._turns = [turn] * len(self._blocks)
 
     def watch_blocks(self, hooks: ExitStack) -> None:
         """An error is measured on the residual stream, which only the block round the attention sees."""
@@ -56,7 +61,7 @@ class Observer(Watcher):
         if settings.score == "mass":
             scores = block_mass(q, k, settings.block_size, exact_tokens=exact, key_mask=key_mask, backend=self._backend)
         else:
-            turn = sum(band.calls[layer] for band in statistics.bands)
+            turn, self._turns[layer] = self._turns[layer], self._turns[layer] + 1
             samples, shares = sample_queries(q.shape[2] - exact, settings.block_size, turn, q.device)
             outlet, weights = self._outlet(layer, v, output, samples if order is None else order[samples])
             options = settings, exact, key_mask, self._backend

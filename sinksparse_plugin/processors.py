@@ -1,5 +1,6 @@
 """The attention processor that stands in for a stock one, and the swapping of the two."""
 
+import math
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -13,8 +14,10 @@ from sinksparse_plugin.adapters.base import Adapter, Call
 from sinksparse_plugin.handlers import Attender, Handler, Watcher, project_out
 from sinksparse_plugin.ops.blocks import needs_gradients
 from sinksparse_plugin.ops.projections import Projections
-from sinksparse_plugin.processor_access import attention_modules, get_processors, set_attn_processor
+from sinksparse_plugin.parallel import Exchange, ulysses_group
+from sinksparse_plugin.processor_access import attention_modules, denoisers, get_processors, set_attn_processor
 from sinksparse_plugin.tracking import CallTracker
+from sparseattn_core.errors import InputError, UnsupportedError
 
 
 class _Shared:
@@ -33,6 +36,7 @@ class SinkSparseProcessor:
     def __init__(self, shared: _Shared, layer: int, replaced: Any) -> None:
         self.shared = shared
         self.layer = layer
+        self.is_dense = layer in shared.handler.dense_layers  # A compiled block must not read the layer's number.
         self.replaced = replaced
         self.stock: Any = replaced.stock if isinstance(replaced, SinkSparseProcessor) else replaced
         self.ticket = compiling.issue_ticket(self)
@@ -73,7 +77,7 @@ class SinkSparseProcessor:
         freqs_cis: Any = None,  # Z-Image passes the rotary position by this name, and Wan in this place.
     ) -> Tensor:
         inputs = attn, hidden_states, encoder_hidden_states, attention_mask, freqs_cis
-        if self.shared.tracker.is_dense or self._parallel_config is not None:
+        if self.shared.tracker.is_dense or self.is_dense:
             if torch.compiler.is_compiling():
                 return self.stock(*inputs) * compiling.note_dense(self.ticket, hidden_states.new_empty(0))
             self.note_dense()
@@ -89,24 +93,34 @@ class SinkSparseProcessor:
 
     def note_dense(self) -> None:
         call = self.shared.tracker.call
-        self.shared.handler.note_dense(call if isinstance(call, str) else "context parallelism is not supported")
+        self.shared.handler.note_dense(call if isinstance(call, str) else "the layer was asked to be dense")
 
     @torch.compiler.disable
     def attend(self, projections: Projections, key_mask: Tensor | None) -> Tensor:
         handler, call = self.shared.handler, self.shared.tracker.call
         assert isinstance(handler, Attender)
         assert isinstance(call, Call)
-        return handler.attend(self.layer, call, projections, key_mask)
+        if (group := self.shared.tracker.group) is None:
+            return handler.attend(self.layer, call, projections, key_mask, slice(None))
+        exchange = Exchange(group, math.prod(call.grid), projections.v.shape[2])
+        out = handler.attend(self.layer, call, exchange.gather_tokens(projections), key_mask, exchange.own_heads)
+        return exchange.gather_heads(out)
 
     def _watch(self, attn: Any, hidden_states: Tensor, context: Any, key_mask: Tensor | None, rotary: Any) -> Tensor:
         handler, tracker = self.shared.handler, self.shared.tracker
         assert isinstance(handler, Watcher)
         assert isinstance(tracker.call, Call)
+        if tracker.group is not None:
+            raise UnsupportedError("Calibration can't run under context parallelism. Spread its prompts instead.")
         output = self.stock(attn, hidden_states, context, key_mask, rotary)
-        with torch.no_grad():
-            handler.watch(
-                self.layer, tracker.call, tracker.adapter.project(attn, hidden_states, rotary), key_mask, output
-            )
+        try:
+            with torch.no_grad():
+                projections = tracker.adapter.project(attn, hidden_states, rotary)
+                handler.watch(self.layer, tracker.call, projections, key_mask, output)
+        except (InputError, RuntimeError) as error:
+            if handler.failures is None:
+                raise
+            handler.failures.append(error.with_traceback(None))
         return output
 
 
@@ -115,9 +129,12 @@ def make_processors(target: Any, handler_of: Callable[[str], Handler]) -> dict[s
 
     The hooks are attached now, because diffusers' own `set_attn_processor` tells a processor nothing.
     """
-    ours = {}
-    for name, (model, adapter) in adapted_transformers(target).items():
-        shared = _Shared(adapter, handler_of(name))
+    ours, transformers = {}, adapted_transformers(target)
+    for model, _ in transformers.values():
+        ulysses_group(model)
+    handlers = list(map(handler_of, transformers))  # Whatever is refused is refused before the first hook.
+    for handler, (model, adapter) in zip(handlers, transformers.values(), strict=True):
+        shared = _Shared(adapter, handler)
         shared.tracker.attach(model)
         for layer, attn in enumerate(adapter.layers(model)):
             ours[attn] = SinkSparseProcessor(shared, layer, attn.processor)
@@ -128,7 +145,7 @@ class Swap:
     """Processors that are installed until `undo`. Swaps may nest, and be undone in any order."""
 
     def __init__(self, target: Any, processors: dict[str, Any]) -> None:
-        self._target = target
+        self._models = list(denoisers(target).values())  # The pipeline may have others by the time of `undo`.
         self._installed = [p for p in processors.values() if isinstance(p, SinkSparseProcessor)]
         set_attn_processor(target, processors)
 
@@ -137,9 +154,9 @@ class Swap:
             return
         for processor in self._installed:
             processor.shared.is_retired = True
-        present = get_processors(self._target)
-        set_attn_processor(self._target, {key: _first_in_force(processor) for key, processor in present.items()})
-        self._installed, self._target = [], None
+        for model in self._models:
+            set_attn_processor(model, {key: _first_in_force(own) for key, own in get_processors(model).items()})
+        self._installed, self._models = [], []
 
 
 def _first_in_force(processor: Any) -> Any:

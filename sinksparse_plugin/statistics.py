@@ -5,12 +5,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from sparseattn_core.errors import MismatchError
+
 
 @dataclass(eq=False)
 class Band:
     levels: set[float]
     scores: Tensor  # float32 (layers, heads, blocks, blocks), on the host.
     calls: list[int]  # For each layer.
+
+    def absorb(self, other: "Band") -> None:
+        self.levels |= other.levels
+        self.scores += other.scores
+        self.calls = [sum(pair) for pair in zip(self.calls, other.calls, strict=True)]
 
 
 class Statistics:
@@ -29,6 +36,13 @@ class Statistics:
         band.scores[layer] += scores.cpu()
         band.calls[layer] += 1
 
+    def absorb(self, bands: list[Band]) -> None:
+        """Add what another process saw of the same schedule."""
+        if [band.levels for band in bands] != [band.levels for band in self.bands]:
+            raise MismatchError("The processes ran other schedules. Give each the same steps.")
+        for band, other in zip(self.bands, bands, strict=True):
+            band.absorb(other)
+
     def _band_for(self, level: float, shape: torch.Size) -> Band:
         place = sum(min(band.levels) > level for band in self.bands)
         if place == len(self.bands) or max(self.bands[place].levels) < level:
@@ -46,15 +60,9 @@ class Statistics:
         if place in (first, first + 1):  # The new level joins a neighbour.
             return first
         first, place = (first, place - 1) if first < place else (first - 1, place)
-        self._merge(first)
+        self.bands[first].absorb(self.bands.pop(first + 1))
         self._insert(place, shape)
         return place
-
-    def _merge(self, first: int) -> None:
-        band, following = self.bands[first], self.bands.pop(first + 1)
-        band.levels |= following.levels
-        band.scores += following.scores
-        band.calls = [sum(pair) for pair in zip(band.calls, following.calls, strict=True)]
 
     def _insert(self, place: int, shape: torch.Size) -> None:
         with torch.inference_mode(False):  # Or it could not be added to outside that mode.

@@ -8,6 +8,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from sinksparse_plugin.adapters.base import Adapter, Call
+from sinksparse_plugin.parallel import ulysses_group
 
 _OUTSIDE = "the layer was called from outside the transformer's forward"
 
@@ -21,6 +22,7 @@ class CallTracker:
     def __init__(self, adapter: Adapter, reason_for_dense: Callable[[Call], str | None]) -> None:
         self.adapter, self._reason_for_dense = adapter, reason_for_dense
         self._set(_OUTSIDE)
+        self.group: Any = None  # The processes that share the call.
         self._handles: list[RemovableHandle] = []
 
     def _set(self, call: Call | str) -> None:
@@ -40,6 +42,7 @@ class CallTracker:
 
     @torch.compiler.disable
     def _enter(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.group = ulysses_group(model)
         bound = inspect.signature(type(model).forward).bind(model, *args, **kwargs)
         bound.apply_defaults()
         call = self.adapter.read_call(model, bound.arguments)

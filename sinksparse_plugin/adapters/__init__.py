@@ -3,12 +3,12 @@
 from typing import Any
 
 from sinksparse_plugin.adapters.base import Adapter
-from sinksparse_plugin.adapters.wan import WanAdapter
+from sinksparse_plugin.adapters.wan import VaceAdapter, WanAdapter
 from sinksparse_plugin.adapters.zimage import ZImageAdapter
 from sinksparse_plugin.processor_access import denoisers
 from sparseattn_core.errors import UnsupportedError
 
-_ADAPTERS: tuple[Adapter, ...] = (WanAdapter(), ZImageAdapter())
+_ADAPTERS: tuple[Adapter, ...] = (WanAdapter(), VaceAdapter(), ZImageAdapter())
 
 
 def adapter_for(model: Any) -> Adapter:

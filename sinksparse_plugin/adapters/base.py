@@ -1,5 +1,6 @@
 """What an adapter provides."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -29,6 +30,7 @@ class Adapter(ABC):
 
     model_class: type
     attention_name: str  # Of the self-attention in a block.
+    prompt_argument: str  # Of `forward`: the text's embeddings, one for each sample.
 
     @abstractmethod
     def blocks(self, model: Any) -> list[Any]:
@@ -65,7 +67,24 @@ class Adapter(ABC):
             "heads": layers[0].heads,
             "width": layers[0].inner_dim,
         }
-        return Fingerprint.of(architecture, self.stable_parameters(model))
+        return Fingerprint.of(architecture, read_from_disk(model, self.stable_parameters(model)))
+
+
+def read_from_disk(model: Any, parameters: Iterator[tuple[nn.Module, str]]) -> Iterator[tuple[nn.Module, str]]:
+    """Group offloading to disk leaves noise in the parameters, so each one's group is loaded while it is looked at."""
+    registries = (module._diffusers_hook for module in model.modules() if hasattr(module, "_diffusers_hook"))
+    groups = [hook.group for registry in registries if (hook := registry.get_hook("group_offloading"))]
+    group_of = {tensor: group for group in groups if group.offload_to_disk_path for tensor in group.tensor_to_key}
+
+    def group_holding(pair: tuple[nn.Module, str]) -> Any:
+        return group_of.get(getattr(getattr(pair[0], "base_layer", pair[0]), pair[1]))
+
+    for group, pairs in itertools.groupby(parameters, group_holding):
+        if group:
+            group.onload_()
+        yield from pairs
+        if group:
+            group.offload_()
 
 
 def inverse_power(x: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from diffusers import WanTransformer3DModel
+from diffusers import WanTransformer3DModel, WanVACETransformer3DModel
 from torch import Tensor, nn
 
 from sinksparse_plugin.adapters.base import Adapter, Call, defer_norms, inverse_power
@@ -11,8 +11,9 @@ from sinksparse_plugin.ops.projections import Projections
 
 
 class WanAdapter(Adapter):
-    model_class = WanTransformer3DModel
+    model_class: type = WanTransformer3DModel
     attention_name = "attn1"
+    prompt_argument = "encoder_hidden_states"
 
     def blocks(self, model: Any) -> list[Any]:
         return list(model.blocks)
@@ -36,10 +37,30 @@ class WanAdapter(Adapter):
         temb = arguments["temb"]
         temb = temb[:, tokens] if temb.ndim == 4 else temb[:, None]  # One timestep for each token, or for all.
         gates = block.scale_shift_table[0, 2].to(temb.device).float() + temb[:, :, 2].float()
-        stream = arguments["hidden_states"][:, tokens].float() + gates * output[:, tokens].float()
+        stream = self._stream(block, arguments, tokens).float() + gates * output[:, tokens].float()
         return gates.square().mean(1).sqrt(), inverse_power(stream)
 
+    def _stream(self, block: Any, arguments: dict[str, Any], tokens: Tensor) -> Tensor:
+        """What the block adds its attention to."""
+        return arguments["hidden_states"][:, tokens]
+
     def stable_parameters(self, model: Any) -> Iterator[tuple[nn.Module, str]]:
-        for block in model.blocks:
+        for block in self.blocks(model):
             yield block, "scale_shift_table"
             yield block.attn1.norm_q, "weight"
+
+
+class VaceAdapter(WanAdapter):
+    """The control blocks run first, on a residual stream of their own over the same grid."""
+
+    model_class = WanVACETransformer3DModel
+
+    def blocks(self, model: Any) -> list[Any]:
+        return [*model.vace_blocks, *model.blocks]
+
+    def _stream(self, block: Any, arguments: dict[str, Any], tokens: Tensor) -> Tensor:
+        main = super()._stream(block, arguments, tokens)
+        if "control_hidden_states" not in arguments:
+            return main
+        control = arguments["control_hidden_states"][:, tokens]
+        return control if block.proj_in is None else block.proj_in(control) + main

@@ -18,6 +18,7 @@ from sinksparse_plugin.ops.projections import Projections
 class ZImageAdapter(Adapter):
     model_class = ZImageTransformer2DModel
     attention_name = "attention"
+    prompt_argument = "cap_feats"
 
     def blocks(self, model: Any) -> list[Any]:
         return [*model.noise_refiner, *model.layers]

@@ -53,6 +53,7 @@ def calibrate(
     compiles: Compile = None,
     device: cli.DeviceOption = None,
     backend: cli.BackendOption = "auto",
+    add: Annotated[bool, Option("--add", help="Add this size to the masks that are in --out.")] = False,
     force: cli.ForceOption = False,
 ) -> None:
     """Generate a prompt set dense, write masks for the model at that size, and check them on other prompts."""
@@ -60,12 +61,14 @@ def calibrate(
     from sinksparse_plugin.commands.recipe import Recipe
 
     recipe = Recipe.choose(model, config, "sinksparse").with_generation(height, width, frames, steps, guidance)
+    if add:
+        recipe = recipe.like_masks(out)
     recipe = recipe.with_method(preset=preset, block_size=block_size, group_size=group_size, int8_qk=int8_qk)
     recipe = recipe.with_sparsity(density, tau, target_psnr)
     recipe = recipe.with_options(
         prompts=prompts, seeds=seeds, test_prompts=test_prompts, checks=checks, compile=compiles
     )
-    run_calibration(recipe, out, statistics, device, backend, force)
+    run_calibration(recipe, out, statistics, device, backend, add, force)
 
 
 @app.command()
@@ -76,6 +79,9 @@ def generate(
     config: cli.ConfigOption = None,
     masks: MasksFile = None,
     dense: Annotated[bool, Option("--dense", help="Use no masks, for comparison.")] = False,
+    dense_first_steps: Annotated[int, Option(min=0, help="So many first steps stay dense.")] = 0,
+    dense_last_steps: Annotated[int, Option(min=0, help="So many last steps stay dense.")] = 0,
+    dense_layer: Annotated[list[int] | None, Option(help="A layer that stays dense; repeatable.")] = None,
     seed: Seed = 0,
     height: Height = None,
     width: Width = None,
@@ -99,7 +105,10 @@ def generate(
         recipe = recipe.with_size_of(found.header.provenance.generation)
     recipe = recipe.with_generation(height, width, frames, steps, guidance)
     options = {"backend": backend, "int8_qk": int8_qk, "allow_other_weights": allow_other_weights}
-    run_generation(recipe, found, prompt, seed, out, options, device, force)
+    steps_kept = {"dense_first_steps": dense_first_steps, "dense_last_steps": dense_last_steps}
+    run_generation(
+        recipe, found, prompt, seed, out, {**options, **steps_kept, "dense_layers": dense_layer or ()}, device, force
+    )
 
 
 @app.command()

@@ -1,12 +1,15 @@
 """`sinksparse calibrate`."""
 
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 
 from rich.progress import Progress
 
+from sinksparse_plugin.adapters.base import format_grid
 from sinksparse_plugin.calibration import Calibration
 from sinksparse_plugin.commands.pipeline import Generator
+from sinksparse_plugin.commands.processes import Processes
 from sinksparse_plugin.commands.recipe import Recipe
 from sinksparse_plugin.commands.validation import Validator
 from sinksparse_plugin.masks import Masks, Provenance
@@ -24,8 +27,9 @@ _DENSITY_STEPS = 32  # A target is searched for among the multiples of 1/32, in 
 
 
 def run_calibration(
-    recipe: Recipe, out: Path, statistics: Path | None, device: str | None, backend: Backend, force: bool
+    recipe: Recipe, out: Path, statistics: Path | None, device: str | None, backend: Backend, add: bool, force: bool
 ) -> None:
+    earlier = Masks.load(out) if add else None
     settings, prompts = Settings.from_preset(**recipe.method), load_prompts(recipe.prompts)
     held_out = _held_out_prompts(recipe, prompts)
     # No two generations share their noise.
@@ -33,26 +37,36 @@ def run_calibration(
     provenance = Provenance(
         model=recipe.model, prompts=prompts, seeds=seeds, generation=generation, scheduler=recipe.scheduler
     )
-    prepare_output(out, force)
+    if earlier is not None:
+        earlier.require_addable(settings, {})
+    prepare_output(out, force or add)
     checkpoint = (statistics or out.with_name(f"{out.name}.unfinished")).expanduser()
     if checkpoint.resolve() == out.expanduser().resolve():
         raise InputError("--statistics and --out must be two files.")
     prepare_output(checkpoint, overwrite=True)
     finished = _finished_generations(checkpoint, settings, provenance)
 
-    generator = Generator(recipe, choose_device(device))
+    processes = Processes.join(choose_device(device))
+    generator = Generator(recipe, processes.device)
     calibration = Calibration(generator.pipe, backend=backend, **settings.model_dump())
-    if finished:
+    if earlier is not None:
+        earlier.require_addable(settings, calibration.fingerprints)
+    if finished and processes.rank == 0:
         calibration.load_statistics(checkpoint)
         say(f"{checkpoint} has {finished} of the {len(seeds)} generations.")
+
+    def check() -> None:
+        if add and not force:  # The file is read each time, since another run may add to it meanwhile.
+            _require_new_grids(Masks.load(out), calibration)
+
     with progress_bars() as bars:
-        for seed in bars.track(seeds[finished:], description="Calibrating"):
-            with calibration:
-                generator.run(prompts[seed % len(prompts)], seed, bars, "Steps", output_type="latent")
-            so_far = provenance.model_copy(update={"seeds": seeds[: seed + 1]})
-            calibration.save_statistics(checkpoint, overwrite=True, provenance=so_far)
+        _observe(calibration, generator, provenance, finished, checkpoint, processes, bars, check)
+        processes.leave()
+        if processes.rank:
+            return
         masks = _checked_masks(recipe, calibration, provenance, generator, held_out, backend, bars)
-    masks.save(out, overwrite=force)
+    check()
+    (Masks.load(out).with_grids_of(masks) if add else masks).save(out, overwrite=force or add)
     if statistics is None:
         checkpoint.unlink()
     say(f"Wrote {out}: preset {settings.preset}, density {masks.density:.3f}, from {len(seeds)} generations.")
@@ -60,6 +74,48 @@ def run_calibration(
         say(validation)
         if validation.speed_up < 1.05:
             say("That is no gain: attention is too small a part of the work at this size, or this density is too high.")
+
+
+def _require_new_grids(earlier: Masks, calibration: Calibration) -> None:
+    """Only a generation shows which grid a size has."""
+    if shared := earlier.grids & {grid for observer in calibration.observers.values() for grid in observer.by_grid}:
+        grid = format_grid(min(shared))
+        raise InputError(f"{earlier.source} has masks for this size, {grid}. Give another, or --force to replace them.")
+
+
+def _observe(
+    calibration: Calibration,
+    generator: Generator,
+    provenance: Provenance,
+    finished: int,
+    checkpoint: Path,
+    processes: Processes,
+    bars: Progress,
+    check: Callable[[], None],
+) -> None:
+    """In each round every process takes a generation, and the first adds the others' statistics to its own."""
+    prompts, seeds = provenance.prompts, provenance.seeds
+    folder = checkpoint.with_name(f".{checkpoint.name}.parts")
+    parts = [folder / str(rank) for rank in range(processes.size)]
+    for first in bars.track(range(finished, len(seeds), processes.size), description="Calibrating"):
+        if (seed := first + processes.rank) < len(seeds):
+            for observer in calibration.observers.values():
+                observer.sample_from(seed)
+                if processes.rank:
+                    observer.by_grid.clear()
+            with calibration:
+                generator.run(prompts[seed % len(prompts)], seed, bars, "Steps", output_type="latent")
+            check()
+            if processes.rank:
+                calibration.save_statistics(parts[processes.rank], overwrite=True)
+        processes.wait()
+        if processes.rank == 0:
+            for part in parts[1 : len(seeds) - first]:
+                calibration.add_statistics(part)
+            shutil.rmtree(folder, ignore_errors=True)
+            so_far = provenance.model_copy(update={"seeds": seeds[: first + processes.size]})
+            calibration.save_statistics(checkpoint, overwrite=True, provenance=so_far)
+        processes.wait()
 
 
 def _held_out_prompts(recipe: Recipe, prompts: list[str]) -> list[str]:

@@ -9,7 +9,7 @@ from sinksparse_plugin.commands.media import VIDEO_SUFFIXES, save_frames
 from sinksparse_plugin.commands.pipeline import Generator
 from sinksparse_plugin.commands.recipe import Recipe
 from sinksparse_plugin.evaluation.metrics import psnr
-from sinksparse_plugin.inference import apply
+from sinksparse_plugin.runs import apply
 from sparseattn_core.cli import progress_bars, say
 from sparseattn_core.devices import choose_device, describe
 from sparseattn_core.outputs import prepare_output, require_suffix

@@ -6,8 +6,8 @@ from typing import Any
 from sinksparse_plugin.commands.media import IMAGE_SUFFIXES, VIDEO_SUFFIXES, save_frames
 from sinksparse_plugin.commands.pipeline import Generator
 from sinksparse_plugin.commands.recipe import Recipe
-from sinksparse_plugin.inference import apply
 from sinksparse_plugin.masks import Masks
+from sinksparse_plugin.runs import apply
 from sinksparse_plugin.small_models import SMALL_MODELS
 from sparseattn_core.bundled import bundled_folder
 from sparseattn_core.cli import progress_bars, say

@@ -20,7 +20,8 @@ def print_masks(masks: Masks, as_json: bool) -> None:
         say(json.dumps({"density": masks.density, **values}, indent=2))
         return
     say(f"Density {masks.density:.3f}")
-    for title, record in (("Settings", header.settings), ("Calibrated on", header.provenance)):
+    added = (("Added from", addition.provenance) for addition in header.additions)
+    for title, record in (("Settings", header.settings), ("Calibrated on", header.provenance), *added):
         rows = [(key, "\n".join(value) if key == "prompts" else str(value)) for key, value in record if value]
         print_records(title, ({"key": key, "value": value} for key, value in rows))
     for n, mask_set in enumerate(header.sets):
@@ -39,6 +40,8 @@ def print_masks(masks: Masks, as_json: bool) -> None:
             ),
         )
     say(header.validation or "These masks have not been checked against dense. `sinksparse evaluate` does that.")
+    for addition in header.additions:
+        say(f"Added: {addition.validation or 'not checked.'}")
 
 
 def save_plot(masks: Masks, path: Path, mask_set: int, phase: int, layer: int, head: int, force: bool) -> None:

@@ -1,9 +1,12 @@
 """A diffusion model's recipe, and the command-line options that override it."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, StrictBool, model_validator
 
+from sinksparse_plugin.masks import MasksHeader
+from sparseattn_core.artifacts import load_header
 from sparseattn_core.recipes import BaseRecipe, DtypeName, given
 from sparseattn_core.schema import Schema, Share
 
@@ -53,6 +56,12 @@ class Recipe(BaseRecipe):
     ) -> Self:
         sizes = given(height=height, width=width, num_frames=frames, num_inference_steps=steps, guidance_scale=guidance)
         return self._with(generation={**self.generation.keywords(), **sizes})
+
+    def like_masks(self, path: Path) -> Self:
+        """With the settings and the sparsity of a file."""
+        header = load_header(path, MasksHeader)
+        sparsity = header.provenance.density, header.provenance.tau, None
+        return self._with(method=header.settings.model_dump()).with_sparsity(*sparsity)
 
     def with_size_of(self, generation: dict[str, Any]) -> Self:
         height, width, frames = map(generation.get, ("height", "width", "num_frames"))

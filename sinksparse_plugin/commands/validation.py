@@ -8,8 +8,8 @@ from rich.progress import Progress
 
 from sinksparse_plugin.commands.pipeline import Generator
 from sinksparse_plugin.evaluation.metrics import psnr
-from sinksparse_plugin.inference import apply
 from sinksparse_plugin.masks import Masks, Validation
+from sinksparse_plugin.runs import apply
 from sparseattn_core.backends import Backend
 from sparseattn_core.devices import describe
 

@@ -27,6 +27,30 @@ def test_calibrate_and_then_generate_at_the_calibrated_size(tmp_path, capsys, fr
     assert imageio.imread(out).size == frames * 96 * 128 * 3
 
 
+def test_a_size_is_added_to_a_file_with_its_settings_and_replaced_only_by_force(tmp_path, capsys):
+    (prompts := tmp_path / "prompts.txt").write_text("a cat\n")
+    masks, size = tmp_path / "masks", ["--height", 64, "--width", 96]
+    calibrate = ["calibrate", *SMALL, *size, "--prompts", prompts, "--checks", 0, "--out", masks]
+    assert run_command(main, *calibrate, "--frames", 5, "--preset", "paper", "--block-size", 16, "--density", 0.7) == 0
+    first = sinksparse.Masks.load(masks)
+    assert run_command(main, *calibrate, "--frames", 9, "--add") == 0
+    both = masks.read_bytes()
+    assert sinksparse.Masks.load(masks).density == pytest.approx(0.7, abs=0.03)
+    for options, message in ((["--frames", 10], "for this size"), (["--frames", 1, "--group-size", 8], "group_size 4")):
+        assert run_command(main, *calibrate, "--add", *options) != 0
+        assert message in capsys.readouterr().err
+    assert masks.read_bytes() == both
+
+    assert run_command(main, *calibrate, "--frames", 9, "--add", "--force", "--density", 0.6) == 0
+    found = sinksparse.Masks.load(masks)
+    assert [mask_set.grid for mask_set in found.header.sets] == [(2, 8, 12), (3, 8, 12)]
+    assert [addition.provenance.density for addition in found.header.additions] == [0.6]
+    assert found.bits[0].equal(first.bits[0])
+    generate = ["generate", *SMALL, "--masks", masks, "--prompt", "a cat", "--out", tmp_path / "cat.gif"]
+    assert run_command(main, *generate, "--frames", 9, "--dense-first-steps", 1, "--dense-layer", 0) == 0
+    assert "5 sparse and 7 dense calls" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer, Qwen3Config, Qwen3Model
 import sinksparse_plugin as sinksparse
 
 
-def _randomised(model):
+def randomised(model):
     """Fresh norms are all ones and some tokens are uninitialised, which would hide mistakes."""
     with torch.no_grad():
         for name, parameter in model.named_parameters():
@@ -29,7 +29,7 @@ class Wan:
     def model(head_size=16, layers=2):
         sizes = {"in_channels": 4, "out_channels": 4, "text_dim": 8, "freq_dim": 8, "ffn_dim": 16}
         heads = {"num_attention_heads": 2, "attention_head_dim": head_size}
-        return _randomised(WanTransformer3DModel(**sizes, **heads, num_layers=layers))
+        return randomised(WanTransformer3DModel(**sizes, **heads, num_layers=layers))
 
     @staticmethod
     def call(model, rows=7, columns=10, seed=0, timestep=600):
@@ -37,7 +37,8 @@ class Wan:
         latents = torch.randn(2, 4, 3, 2 * rows, 2 * columns, generator=noise)
         text = torch.randn(2, 5, 8, generator=noise)
         like = model.proj_out.weight
-        return model(latents.to(like), torch.full((2,), float(timestep), device=like.device), text.to(like)).sample
+        timesteps = torch.full((2,), float(timestep), device=like.device)
+        return model(latents.to(like), timesteps, text.to(like), return_dict=False)[0]
 
 
 class ZImage:
@@ -47,7 +48,7 @@ class ZImage:
     def model(head_size=16, layers=2):
         sizes = {"in_channels": 4, "dim": 2 * head_size, "n_heads": 2, "n_kv_heads": 2, "cap_feat_dim": 8}
         axes = {"axes_dims": [head_size // 2, head_size // 4, head_size // 4], "axes_lens": [256, 32, 32]}
-        return _randomised(ZImageTransformer2DModel(**sizes, **axes, n_layers=layers, n_refiner_layers=1))
+        return randomised(ZImageTransformer2DModel(**sizes, **axes, n_layers=layers, n_refiner_layers=1))
 
     @staticmethod
     def call(model, rows=13, columns=15, seed=0, samples=(0, 1)):

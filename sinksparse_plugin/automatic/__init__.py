@@ -1,0 +1,1 @@
+"""`apply` with no masks: they are made from the user's own generations, checked, and cached."""

@@ -1,0 +1,180 @@
+"""The pipelines, caches, offloading and adapters that users put round the transformer."""
+
+import gc
+import weakref
+
+import peft
+import pytest
+import torch
+from accelerate import cpu_offload, dispatch_model
+from diffusers import FirstBlockCacheConfig, PyramidAttentionBroadcastConfig
+
+import sinksparse_plugin as sinksparse
+from tests.sinksparse.pipelines import KINDS, calibrated_masks, wan
+from tests.sinksparse.tiny import Wan, ZImage, calibrated, hook_count
+from tests.support import error
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_self_attention_call_of_a_wan_pipeline_is_sparse_and_a_full_mask_is_stock(kind):
+    pipe, generate = wan(kind)
+    stock, errors = generate(), []
+    for masks in calibrated_masks(pipe, generate, 1.0, 0.3):
+        with sinksparse.apply(pipe, masks) as run:
+            errors.append(error(generate(), stock))
+        assert (run.report().sparse_calls, run.report().dense_calls) == (8 * (5 if kind == "vace" else 3), 0)
+    assert errors[0] < 1e-5 < errors[1]
+    assert len(masks.header.sets) == 1 + (kind == "two experts")
+    assert torch.equal(generate(), stock)
+
+
+def test_one_experts_masks_are_refused_for_the_other():
+    pipe, generate = wan("two experts")
+    (masks,) = calibrated_masks(pipe, generate, 0.3)
+    pipe.transformer, pipe.transformer_2 = pipe.transformer_2, pipe.transformer
+    with pytest.raises(ValueError, match="other weights"):
+        sinksparse.apply(pipe, masks)
+
+
+@pytest.mark.parametrize(("kind", "guidance"), [("text", 1.0), ("text", 2.0), ("two experts", 2.0), ("video", 2.0)])
+def test_the_steps_that_are_asked_for_are_dense_even_after_an_interrupted_run(kind, guidance):
+    pipe, generate = wan(kind)
+    (masks,), counts = calibrated_masks(pipe, generate, 0.3), []
+
+    def count(pipe, step, timestep, tensors):
+        counts.append(run.report().sparse_calls)
+        return tensors
+
+    with sinksparse.apply(pipe, masks, dense_first_steps=1, dense_last_steps=2) as run:
+        with pytest.raises(ZeroDivisionError):
+            generate(callback_on_step_end=lambda *_: 1 / 0)
+        generate(guidance_scale=guidance, callback_on_step_end=count)
+    assert counts == [0] + [3 * guidance] * 3
+    assert run.report().dense_reasons.keys() == {"the step was asked to be dense"}
+
+
+def test_a_pipeline_that_shares_the_transformer_and_has_its_own_schedule_runs_dense():
+    pipe, generate = wan()
+    (masks,) = calibrated_masks(pipe, generate, 0.3)
+    with sinksparse.apply(type(pipe).from_pipe(pipe), masks, dense_first_steps=1) as run:
+        generate()
+    assert run.report().dense_reasons == {"dense steps were asked for, and the pipeline's schedule lacks this one": 24}
+
+
+def test_z_images_steps_can_be_dense_too():
+    pipe = ZImage.pipeline()
+    options = {"height": 32, "width": 32, "num_inference_steps": 4, "guidance_scale": 0.0, "output_type": "latent"}
+    with sinksparse.Calibration(pipe, block_size=16) as calibration:
+        pipe("a dog", **options)
+    with sinksparse.apply(pipe, calibration.masks(), dense_first_steps=3) as run:
+        pipe("a cat", **options)
+    assert (run.report().dense_calls, run.report().sparse_calls) == (9, 3)
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_the_layers_that_are_asked_for_are_dense(compiles):
+    model = Wan.model(layers=3)
+    stock, masks = Wan.call(model), calibrated(Wan, model)
+    if compiles:
+        torch.compiler.reset()
+        model.compile_repeated_blocks(fullgraph=True, backend="aot_eager")
+    with sinksparse.apply(model, masks, dense_layers=[0, -1]) as run:
+        assert error(Wan.call(model), stock) > 1e-4
+    assert (run.report().sparse_calls, run.report().dense_reasons) == (1, {"the layer was asked to be dense": 2})
+    with sinksparse.apply(model, masks, dense_layers=range(3)):
+        torch.testing.assert_close(Wan.call(model), stock)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"dense_layers": [2]}, "layers 0 to 1"),
+        ({"dense_first_steps": 1}, "pipeline"),
+        ({"dense_last_steps": -1}, "dense_last"),
+    ],
+)
+def test_dense_steps_and_layers_that_cannot_be_are_refused(options, message):
+    model = Wan.model()
+    with pytest.raises(ValueError, match=message):
+        sinksparse.apply(model, calibrated(Wan, model), **options)
+    assert hook_count(model) == 0
+
+
+@pytest.mark.parametrize("cache", ["first block", "broadcast"])
+def test_a_step_cache_skips_what_it_would_skip_in_stock(cache):
+    pipe, generate = wan()
+    (masks,) = calibrated_masks(pipe, generate, 1.0)
+    broadcast = {"spatial_attention_block_skip_range": 2, "spatial_attention_timestep_skip_range": (0, 1001)}
+    pipe.transformer.enable_cache(
+        FirstBlockCacheConfig(threshold=10)
+        if cache == "first block"
+        else PyramidAttentionBroadcastConfig(**broadcast, current_timestep_callback=lambda: pipe.current_timestep)
+    )
+    stock = generate()
+    with sinksparse.apply(pipe, masks) as run:
+        assert error(generate(), stock) < 1e-5
+    assert 0 < run.report().sparse_calls < 24
+    assert run.report().dense_calls == 0
+
+
+def rearrange(model, how, folder):
+    if how == "sequential offload":
+        cpu_offload(model, CPU)
+    elif how == "device map":
+        names = [name for name, _ in (*model.named_children(), *model.named_parameters(recurse=False))]
+        places = {name: "cpu" for name in names if name != "blocks"} | {"blocks.0": "cpu", "blocks.1": "disk"}
+        dispatch_model(model, places, main_device="cpu", offload_dir=folder)
+    elif how == "8-bit storage":
+        model.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32)
+    elif how == "lora":
+        model.add_adapter(peft.LoraConfig(init_lora_weights=False, target_modules=["to_q", "to_v", "to_out.0"]))
+    else:
+        model.enable_group_offload(CPU, offload_type=how, num_blocks_per_group=1, offload_to_disk_path=str(folder))
+
+
+@pytest.mark.parametrize("is_before", [True, False])
+@pytest.mark.parametrize(
+    "how", ["sequential offload", "device map", "block_level", "leaf_level", "8-bit storage", "lora"]
+)
+def test_offloading_casting_and_a_lora_keep_their_effect_before_or_after_apply(tmp_path, how, is_before):
+    model = Wan.model()
+    masks, inputs = (
+        calibrated(Wan, model, 1.0),
+        (torch.randn(1, 4, 3, 14, 20), torch.tensor([600.0]), torch.randn(1, 5, 8)),
+    )
+    if is_before:
+        rearrange(model, how, tmp_path)
+    with sinksparse.apply(model, masks) as run, torch.no_grad():
+        if not is_before:
+            rearrange(model, how, tmp_path)
+        found = model(*inputs).sample
+    with torch.no_grad():
+        assert error(found, model(*inputs).sample) < 1e-5
+    assert run.report().sparse_calls == 2
+
+
+def test_200_rounds_leave_nothing_behind_and_disturb_no_other_model():
+    model, other = Wan.model(layers=1), Wan.model(layers=1)
+    masks, stock, processors = calibrated(Wan, model), Wan.call(model), []
+    with sinksparse.apply(other, calibrated(Wan, other)) as others_run:
+        others = Wan.call(other)
+        for _ in range(200):
+            with sinksparse.apply(model, masks):
+                Wan.call(model)
+                processors.append(weakref.ref(model.blocks[0].attn1.processor))
+        assert torch.equal(Wan.call(other), others)
+    gc.collect()
+    assert not any(processor() for processor in processors)
+    assert (hook_count(model), others_run.report().sparse_calls) == (0, 2)
+    assert torch.equal(Wan.call(model), stock)
+
+
+def test_a_pipeline_that_is_dropped_while_sparse_is_freed():
+    pipe, generate = wan()
+    sinksparse.apply(pipe, *calibrated_masks(pipe, generate, 0.3), dense_first_steps=1)
+    alive = weakref.ref(pipe.transformer)
+    del pipe, generate
+    gc.collect()
+    assert alive() is None
