@@ -14,16 +14,13 @@ from benchmarks.sinksparse_quality import Study
 from sinksparse_plugin.automatic.checking import Checker
 from sinksparse_plugin.evaluation.metrics import psnr
 from sinksparse_plugin.options import Options
-from sinksparse_plugin.processors import Swap, make_processors
+from sinksparse_plugin.processors import handled_by
 
 
 def attention_error(study: Study, masks: sinksparse.Masks) -> float:
     errors: list[float] = []
-    swap = Swap(
-        study.pipe, make_processors(study.pipe, lambda name: Checker(study.pipe, name, masks, Options(), errors))
-    )
-    study.generate(study.test_set[0][:1], study.test_set[1], "latent")
-    swap.undo()
+    with handled_by(study.pipe, lambda name: Checker(study.pipe, name, masks, Options(), errors)):
+        study.generate(study.test_set[0][:1], study.test_set[1], "latent")
     return mean(errors)
 
 

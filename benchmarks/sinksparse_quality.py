@@ -19,7 +19,7 @@ from sinksparse_plugin.commands.recipe import Recipe
 from sinksparse_plugin.evaluation.metrics import psnr
 from sinksparse_plugin.handlers import Handler
 from sinksparse_plugin.ops.bits import pack_bits, unpack_bits
-from sinksparse_plugin.processors import Swap, make_processors
+from sinksparse_plugin.processors import handled_by
 from sparseattn_core.devices import choose_device
 from sparseattn_core.prompts import load_prompts
 
@@ -61,10 +61,8 @@ class Study:
             return self.generate(*self.test_set)
 
     def with_rival(self, handler: Handler) -> np.ndarray:
-        swap = Swap(self.pipe, make_processors(self.pipe, lambda name: handler))
-        outputs = self.generate(*self.test_set)
-        swap.undo()
-        return outputs
+        with handled_by(self.pipe, lambda name: handler):
+            return self.generate(*self.test_set)
 
     def sweep(self, method: str, calibration: sinksparse.Calibration, densities: tuple[float, ...]) -> None:
         for density in densities:

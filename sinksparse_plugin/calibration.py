@@ -15,7 +15,7 @@ from sinksparse_plugin.observer import Observer
 from sinksparse_plugin.ops.bits import pack_bits
 from sinksparse_plugin.ops.selection import best_blocks, covering_mask, covering_mask_at_density
 from sinksparse_plugin.phases import phase_densities, phases_of
-from sinksparse_plugin.processors import Swap, make_processors
+from sinksparse_plugin.processors import handled_by
 from sinksparse_plugin.settings import Settings
 from sinksparse_plugin.statistics import Band
 from sinksparse_plugin.statistics_file import Bands, load_bands, save_bands
@@ -55,7 +55,7 @@ class Calibration:
     def __enter__(self) -> Self:
         self._entries.append(undo := ExitStack())
         undo.enter_context(torch.compiler.set_stance("force_eager"))  # No graph could hold the observers.
-        undo.callback(Swap(self._target, make_processors(self._target, self.observers.__getitem__)).undo)
+        undo.enter_context(handled_by(self._target, self.observers.__getitem__))
         for observer in self.observers.values():
             observer.watch_blocks(undo)
         return self

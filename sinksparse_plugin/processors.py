@@ -2,7 +2,8 @@
 
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -157,6 +158,15 @@ class Swap:
         for model in self._models:
             set_attn_processor(model, {key: _first_in_force(own) for key, own in get_processors(model).items()})
         self._installed, self._models = [], []
+
+
+@contextmanager
+def handled_by(target: Any, handler_of: Callable[[str], Handler]) -> Iterator[None]:
+    swap = Swap(target, make_processors(target, handler_of))
+    try:
+        yield
+    finally:
+        swap.undo()
 
 
 def _first_in_force(processor: Any) -> Any:

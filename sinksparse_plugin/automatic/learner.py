@@ -26,7 +26,7 @@ from sinksparse_plugin.inference import sparse_handlers
 from sinksparse_plugin.masks import Masks, Provenance
 from sinksparse_plugin.options import Options
 from sinksparse_plugin.parallel import ulysses_group
-from sinksparse_plugin.processors import Swap, make_processors
+from sinksparse_plugin.processors import handled_by
 from sinksparse_plugin.report import Tally
 from sinksparse_plugin.settings import Settings
 from sparseattn_core.errors import InputError, UnsupportedError
@@ -75,7 +75,7 @@ class Learner:
 
         self.tally, self._pipe, self._density, self._undo = Tally(), pipe, density, ExitStack()
         self._latents_shape, self._unsaved, self._is_on = (0,), set[str](), True
-        self._undo.callback(Swap(pipe, make_processors(pipe, lambda name: _Dense(self.tally, _OUTSIDE))).undo)
+        self._undo.enter_context(handled_by(pipe, lambda name: _Dense(self.tally, _OUTSIDE)))
         self._undo.callback(wrap_method(pipe, "prepare_latents", self._prepare_latents))
         self._undo.callback(wrap_method(pipe, "progress_bar", self._progress_bar))
 
@@ -117,7 +117,7 @@ class Learner:
         key = generation_key(self._pipe, self._latents_shape, self._settings, self._density, self._options)
         shelf = Shelf(self._folder, key)
         if checked := shelf.masks("checked"):
-            return self._swapped(sparse_handlers(self._pipe, checked, self._options, self.tally))
+            return handled_by(self._pipe, sparse_handlers(self._pipe, checked, self._options, self.tally))
         if key in self._unsaved:
             return self._dense("masks could not be made or saved")
         if shelf.path("rejected").exists():
@@ -125,15 +125,7 @@ class Learner:
         return self._checking(shelf, masks) if (masks := shelf.masks("unchecked")) else self._observing(shelf)
 
     def _dense(self, reason: str) -> Any:
-        return self._swapped(lambda name: _Dense(self.tally, reason))
-
-    @contextmanager
-    def _swapped(self, handler_of: Callable[[str], Handler]) -> Iterator[None]:
-        swap = Swap(self._pipe, make_processors(self._pipe, handler_of))
-        try:
-            yield
-        finally:
-            swap.undo()
+        return handled_by(self._pipe, lambda name: _Dense(self.tally, reason))
 
     @contextmanager
     def _watching(self, shelf: Shelf, watchers: list[Watcher], seen: list[str], reason: str) -> Iterator[list[str]]:
@@ -198,7 +190,7 @@ class Learner:
         checkers = {name: Checker(self._pipe, name, masks, options, errors) for name in self._transformers}
         with (
             torch.compiler.set_stance("force_eager"),
-            self._swapped(checkers.__getitem__),
+            handled_by(self._pipe, checkers.__getitem__),
             self._watching(
                 shelf, [*checkers.values()], masks.header.provenance.prompts, "the masks were being checked"
             ) as new,

@@ -17,8 +17,9 @@ from sinksparse_plugin.commands.recipe import Recipe
 from sinksparse_plugin.evaluation import vbench
 from sinksparse_plugin.evaluation.metrics import Metric, choose_metrics
 from sinksparse_plugin.evaluation.page import render_page
+from sinksparse_plugin.inference import load_processors
 from sinksparse_plugin.masks import Masks
-from sinksparse_plugin.runs import apply, load_processors
+from sinksparse_plugin.runs import apply
 from sparseattn_core.cli import print_records, progress_bars, say
 from sparseattn_core.devices import choose_device, describe
 from sparseattn_core.errors import InputError

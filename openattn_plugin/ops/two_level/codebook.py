@@ -22,7 +22,7 @@ CODE_LIMIT = 7.5  # A coordinate is one of the 16 values from -7.5 to 7.5, times
 DIRECTIONS = 4
 _REACH = 1.75  # Times the mean squared distance of a cluster's rows.
 _LEAST_WEIGHT = 0.01
-SAMPLE_ROWS = 16_384  # 64 for each of the most clusters.
+SAMPLE_ROWS = 16_384  # Over 70 for each cluster.
 
 
 @dataclass
