@@ -16,8 +16,9 @@ from openattn_plugin.layer import OpenAttentionLayer, Plan
 from openattn_plugin.ledger import UNKNOWN_TOKEN, Ledger
 from openattn_plugin.ops.layout import choose_layout
 from openattn_plugin.ops.settings import Settings
+from openattn_plugin.probe import require_same_rows
 from sparseattn_core.errors import InputError, MismatchError, UnsupportedError
-from sparseattn_core.fingerprint import Fingerprint
+from sparseattn_core.fingerprint import Fingerprint, adapters_in_force
 
 _LOOSE_TOKENS = 8  # So many last tokens of a document may merge with the question when they are tokenised together.
 
@@ -37,6 +38,7 @@ class OpenAttentionCache(Cache):
         self.fingerprint: Fingerprint | None = None
         self.model_name = ""
         self.document_tokens = 0  # Above 0 in an index: every input must begin with these.
+        self.adapters = ""  # In an index, those of the model when its rows were last known to be that model's.
         self.prompt_rows: list[int] | None = None  # Each sequence's real rows when its geometry was settled.
         self.custom_mask_start: int | None = None  # The first row that came with a mask that the ledger can't hold.
         self.input_tokens = 0  # During `generate()`, the length of its input, all of which is prefill.
@@ -82,6 +84,12 @@ class OpenAttentionCache(Cache):
     def _fitted_rows(self) -> list[int]:
         plan = next((layer.plan for layer in self.layers if layer.codebook), None)
         return [layout.fitted_rows for layout in plan.layouts] if plan else []
+
+    def require_same_adapters(self, adapter: Adapter) -> None:
+        """An index outlives a change of LoRA, and its rows don't."""
+        if self.document_tokens and (adapters := adapters_in_force(adapter.decoder)) != self.adapters:
+            require_same_rows("The index", adapter, self.ledger, self.layers)
+            self.adapters = adapters
 
     def rewind_to(self, token_ids: Tensor, mask: Tensor | None, copies: int) -> None:
         """Keep what `token_ids` begins with, short of its last token, in `copies` of each of its sequences."""
@@ -160,7 +168,8 @@ class OpenAttentionCache(Cache):
     def load(cls, source: str | Path, model: Any) -> Self:
         """Read a local file, or `hf://owner/repo/file`, onto the model's devices and into its dtype."""
         cache = cls()
-        contents = load_index(source, Adapter(model))
+        contents = load_index(source, adapter := Adapter(model))
+        cache.adapters = adapters_in_force(adapter.decoder)
         cache.fingerprint, cache.model_name, cache.ledger, cache.layers = contents[:4]
         cache.document_tokens, cache.prompt_rows = contents[4:]
         return cache

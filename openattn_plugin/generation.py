@@ -29,6 +29,7 @@ def generate_with_cache(generate: Callable[..., Any], stepper: Stepper, *args: A
         return generate(*args, **kwargs)
 
     stepper.adopt(cache)
+    cache.require_same_adapters(stepper.adapter)
     input_tokens = _rewind(cache, keywords, copies=max(option("num_beams") or 1, option("num_return_sequences") or 1))
     kwargs = {name: value for name, value in kwargs.items() if name not in CACHE_KEYWORDS}
     kwargs[stepper.adapter.cache_keyword] = cache

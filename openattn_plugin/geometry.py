@@ -16,6 +16,7 @@ from sparseattn_core.fingerprint import Fingerprint
 class GeometryHeader(Header):
     kind = "geometry"
     format_version = 1
+    most_gibibytes = 8
 
     fingerprint: Fingerprint
     model: str

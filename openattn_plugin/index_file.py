@@ -11,29 +11,29 @@ from typing import Annotated, Any, NamedTuple, Self
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor
-from transformers import DynamicCache
 
 from openattn_plugin.adapter import Adapter, empty_like_output
+from openattn_plugin.kernels.constants import MILLION
 from openattn_plugin.layer import OpenAttentionLayer, Plan
 from openattn_plugin.ledger import UNKNOWN_TOKEN, Ledger
 from openattn_plugin.ops.index import Rows
-from openattn_plugin.ops.layout import Layout
+from openattn_plugin.ops.layout import MOST_CLUSTERS, Layout
 from openattn_plugin.ops.queries import QueryMemory
 from openattn_plugin.ops.searches import SEARCHES
 from openattn_plugin.ops.settings import Settings
 from openattn_plugin.ops.state import lasting, wide
+from openattn_plugin.probe import require_same_rows
 from sparseattn_core.artifacts import Header, open_artifact, save_artifact
-from sparseattn_core.errors import ArtifactError, MismatchError
+from sparseattn_core.errors import ArtifactError
 from sparseattn_core.fingerprint import Fingerprint
 
 _SIZES = ("layers", "heads", "KV heads", "head size")
-_PROBE_TOKENS = 16
-_PROBE_TOLERANCE = 0.1  # Well above what another dtype changes.
 
 
 class IndexHeader(Header):
     kind = "index"
     format_version = 1
+    most_gibibytes = 1024
 
     fingerprint: Fingerprint
     model: str
@@ -48,8 +48,14 @@ class IndexHeader(Header):
     def _is_consistent(self) -> Self:
         if any(values is not None and len(values) != self.sequences for values in (self.prompt_rows, self.layouts)):
             raise ValueError("its header disagrees on the number of sequences")
-        if not all(0 <= rows <= self.tokens for layout in self.layouts or [] for rows in layout[1:5]):
-            raise ValueError("a layout has more rows than the document")
+        if (self.settings is None) != (self.layouts is None):
+            raise ValueError("its header has only one of the settings and the layouts")
+        counts = [self.document_tokens, *(self.prompt_rows or []), *(n for x in self.layouts or [] for n in x[1:])]
+        if not all(0 <= rows <= self.tokens for rows in counts):
+            raise ValueError("its header counts more rows than it has, or fewer than none")
+        for layout in self.layouts or []:
+            if not (0 < layout.millionths <= MILLION and layout.recent and layout.clusters <= MOST_CLUSTERS):
+                raise ValueError("a layout is out of range")
         if not all(isinstance(size, int) and size > 0 for size in map(self.fingerprint.architecture.get, _SIZES)):
             raise ValueError("its fingerprint lacks the model's sizes")
         return self
@@ -102,7 +108,10 @@ class _Reader(NamedTuple):
 
     def take(self, name: str, shape: tuple[int, ...], like: Tensor) -> Tensor:
         self.require(name, shape)
-        tensor = self.file.get_tensor(name).to(like, copy=True)  # So that it doesn't change with the mapped file.
+        stored = self.file.get_tensor(name)
+        if not (stored.dtype == like.dtype or (stored.is_floating_point() and like.is_floating_point())):
+            raise self.damaged(f"{name} is {stored.dtype}")
+        tensor = stored.to(like, copy=True)  # So that it doesn't change with the mapped file.
         if not tensor.isfinite().all():
             raise self.damaged(f"{name} is not finite in {like.dtype}")
         return tensor
@@ -126,6 +135,8 @@ class _Reader(NamedTuple):
         if header.settings and header.layouts:
             layer.plan, kind = Plan(header.settings, tuple(header.layouts)), SEARCHES[header.settings.search].codebook
             layer.codebook = kind(**record(kind.shapes(keys, heads, layer.plan.layouts, header.settings), wide(like)))
+            if not (layer.codebook.scales() > 0).all():
+                raise self.damaged(f"layer {n} has a scale that is not above 0")
         return layer
 
 
@@ -140,7 +151,7 @@ def load_index(source: str | Path, adapter: Adapter) -> Contents:
             raise reader.damaged("a token is outside the vocabulary")
         blocks = enumerate(adapter.decoder.layers)
         layers = [reader.layer(n, empty_like_output(block.input_layernorm)) for n, block in blocks]
-    _require_same_rows(str(source), adapter, ledger, layers)
+    require_same_rows(str(source), adapter, ledger, layers)
     return Contents(fingerprint, header.model, ledger, layers, header.document_tokens, header.prompt_rows)
 
 
@@ -165,25 +176,3 @@ def read_cluster_sizes(source: str | Path) -> Iterator[Tensor]:
             rows = Rows(layer.storage, is_real, layer.codebook)
             counts = SEARCHES[settings.search].index_type.build(rows, layouts, "torch").counts
             yield torch.cat([own[:, : max(x.clusters, 1)].flatten() for own, x in zip(counts, layouts, strict=True)])
-
-
-@torch.no_grad()
-def _require_same_rows(source: str, adapter: Adapter, ledger: Ledger, layers: list[OpenAttentionLayer]) -> None:
-    """Masks and geometries suit a model with a LoRA or another rotary scaling. Its keys and values are its own."""
-    rows = ledger.is_real[0, : ledger.length].nonzero()[:_PROBE_TOKENS, 0]
-    token_ids = ledger.token_ids[:1, rows]
-    if not len(rows) or (token_ids == UNKNOWN_TOKEN).any():
-        return
-    # Padding may or may not have counted towards the positions, so only the values can be compared then.
-    terms = ("keys", "values") if rows[-1] == len(rows) - 1 else ("values",)
-    probe = DynamicCache()
-    adapter.decoder.forward(input_ids=token_ids, **{adapter.cache_keyword: probe})
-    for layer, own in zip(layers, probe.layers, strict=True):
-        for term in terms:
-            expected = getattr(own, term).float()
-            gap = getattr(layer, term)[:1, :, rows.to(layer.device)].to(expected) - expected
-            if not gap.norm() <= _PROBE_TOLERANCE * expected.norm():
-                raise MismatchError(
-                    f"{source} holds other {term} than this model makes, as with another LoRA or rotary scaling. "
-                    "Index the document with this model."
-                )

@@ -20,6 +20,7 @@ from openattn_plugin.routing import route
 from openattn_plugin.steps import FORWARD_KEYWORD, Stepper
 from sparseattn_core.backends import Backend, require_backend
 from sparseattn_core.errors import InputError
+from sparseattn_core.fingerprint import adapters_in_force
 from sparseattn_core.patching import wrap_method
 from sparseattn_core.schema import require_share
 
@@ -159,7 +160,8 @@ def index(model: Any, document_ids: Tensor | list[int], attention_mask: Tensor |
         raise InputError("`index` takes its settings from the plugin. Call it inside `openattn.apply(model)`.")
     stepper, cache = patch.steppers[-1], prefill(model, document_ids, attention_mask)
     cache.document_tokens, cache.prompt_rows = cache.ledger.length, cache.ledger.real_rows
-    context, _ = stepper.context(cache)
+    cache.adapters = adapters_in_force(stepper.adapter.decoder)
+    context = stepper.context(cache, stepper.choose_backend(cache)[0])
     if stepper.budget != 1 and any(layout != READ_ALL for layout in context.plan.layouts):
         for layer in cache.layers:
             layer.fit(context)

@@ -114,9 +114,12 @@ class OpenAttentionLayer(CacheLayerMixin):
         if not torch.equal(moment_sum, self.queries.moment_sum):
             self.queries.moment_sum, self.codebook = moment_sum, None
 
+    def is_fitted_for(self, plan: Plan) -> bool:
+        return self.codebook is not None and self.plan == plan
+
     def fit(self, context: Context) -> Codebook:
         """The codebook for the context's plan, fitted now if need be."""
-        if self.codebook is None or self.plan != context.plan:
+        if not self.is_fitted_for(context.plan):
             self.codebook = self.index = None
 
             def geometry(sequence: int, rows: int) -> Tensor:
@@ -128,6 +131,7 @@ class OpenAttentionLayer(CacheLayerMixin):
                 self.storage.keys, is_real, heads, geometry, layouts, settings, context.backend
             )
             self.plan = context.plan
+        assert self.codebook is not None
         return self.codebook
 
     def indexed(self, context: Context) -> tuple[Index, Rows]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from openattn_plugin.adapter import CACHE_KEYWORDS, Adapter
-from openattn_plugin.automatic import reason_to_stay_dense
+from openattn_plugin.automatic import fit_next_layer, reason_to_stay_dense
 from openattn_plugin.cache import OpenAttentionCache
 from openattn_plugin.geometry import Geometry
 from openattn_plugin.layer import Context, OpenAttentionLayer
@@ -86,8 +86,10 @@ class Stepper:
             is_draft = 0 < cache.input_tokens <= cache.ledger.length - token_ids.shape[1]
             if not self.sparse_questions or cache.prompt_rows is None or is_draft:
                 return partial(self._prefill, cache)
-        eager_reason = self._reason_for_eager(cache, keywords) if is_decoding else "it is no decode step"
-        context, reason = self._choose_context(cache, keywords, is_replayed=eager_reason is None)
+        backend, backend_reason = self.choose_backend(cache)
+        eager_reason = self._reason_for_eager(cache, keywords, backend_reason) if is_decoding else "it decodes nothing"
+        choice = self._choose_context(cache, keywords, backend, is_replayed=eager_reason is None)
+        context, reason = (None, choice) if isinstance(choice, str) else (choice, backend_reason)
         if eager_reason is None:
             inputs = {name: keywords.get(name) for name in ("input_ids", "inputs_embeds", "position_ids")}
             keywords[FORWARD_KEYWORD] = partial(self._replay, cache, inputs, context, reason)
@@ -105,26 +107,29 @@ class Stepper:
         if cache.fingerprint is not None and cache.fingerprint is not self.fingerprint:
             cache.fingerprint.require_same(self.fingerprint, "The cache", "Use it with the model that filled it.")
         cache.truncate(cache.get_seq_length(len(self.adapter.attentions) - 1))
-        for layer, window in zip(cache.layers, self.adapter.windows, strict=False):
-            layer.window = window
+        if any(self.adapter.windows):
+            for layer, window in zip(cache.layers, self.adapter.windows, strict=False):
+                layer.window = window
         cache.fingerprint, cache.model_name = self.fingerprint, self.adapter.model.config.name_or_path
 
-    def _choose_backend(self, cache: OpenAttentionCache) -> tuple[Backend, str | None]:
+    def choose_backend(self, cache: OpenAttentionCache) -> tuple[Backend, str | None]:
+        """With the reason why it isn't Triton, if it isn't."""
         with torch.no_grad():
             keys = {layer.device: layer.storage.keys for layer in cache.layers}.values()
             choices = [choose_backend(self.backend, own, obstacle=self.settings.kernel_obstacle()) for own in keys]
         return min(choices, key=lambda choice: choice[0] == "triton")
 
-    def context(self, cache: OpenAttentionCache) -> tuple[Context, str | None]:
-        """What the layers need for a sparse step now, and why it doesn't run on Triton, if it doesn't."""
+    def context(self, cache: OpenAttentionCache, backend: Backend) -> Context:
+        """What the layers need for a sparse step now."""
         if self.geometry is not None:
             cache.use_geometry(self.geometry, self.adapter.own_heads)
-        backend, reason = self._choose_backend(cache)
         ledger = cache.ledger
         plan = cache.plan(ledger.real_rows, self.budget, self.settings)
-        return Context(plan, ledger.is_real, ledger.real_rows, self.adapter.frequencies, backend), reason
+        return Context(plan, ledger.is_real, ledger.real_rows, self.adapter.frequencies, backend)
 
-    def _reason_for_eager(self, cache: OpenAttentionCache, keywords: dict[str, Any]) -> str | None:
+    def _reason_for_eager(
+        self, cache: OpenAttentionCache, keywords: dict[str, Any], backend_reason: str | None
+    ) -> str | None:
         replayer = self.answers.get(id(cache), "the step is not one of generate()'s")
         if isinstance(replayer, str):
             return replayer
@@ -132,25 +137,26 @@ class Stepper:
             return "the attention mask is a custom one"
         if keywords.get("input_ids") is None or keywords.get("position_ids") is None:
             return "the step has no token ids or no positions"
-        _, reason = self._choose_backend(cache)
-        return f"the kernels can't run, since {reason}" if reason else self.failure
+        return f"the kernels can't run, since {backend_reason}" if backend_reason else self.failure
 
     def _choose_context(
-        self, cache: OpenAttentionCache, keywords: dict[str, Any], is_replayed: bool
-    ) -> tuple[Context | None, str | None]:
-        """As `context`, or None and why the step is dense."""
+        self, cache: OpenAttentionCache, keywords: dict[str, Any], backend: Backend, is_replayed: bool
+    ) -> Context | str:
+        """Or why the step is dense."""
         if self.budget == 1:
-            return None, "the budget is 1"
+            return "the budget is 1"
         if cache.custom_mask_start is not None:
-            return None, "the attention mask is a custom one"
+            return "the attention mask is a custom one"
         if keywords.get("output_attentions"):
-            return None, "the attention weights are asked for"
-        context, reason = self.context(cache)
-        if self.budget is None and (dense_reason := reason_to_stay_dense(cache, context, is_replayed)):
-            return None, dense_reason
+            return "the attention weights are asked for"
+        context = self.context(cache, backend)
+        if self.budget is None and (reason := reason_to_stay_dense(cache, context, is_replayed)):
+            return reason
         if all(layout == READ_ALL for layout in context.plan.layouts):
-            return None, "the context is too short for the budget"
-        return context, reason
+            return "the context is too short for the budget"
+        if self.budget is None and is_replayed and fit_next_layer(cache, context):
+            return "the index is being built, a layer at each step"
+        return context
 
     @torch.compiler.disable
     def _replay(

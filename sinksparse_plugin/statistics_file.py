@@ -30,6 +30,7 @@ class _BandRecord(Schema):
 class StatisticsHeader(Header):
     kind = "statistics"
     format_version = 1
+    most_gibibytes = 256
 
     settings: Settings
     provenance: Provenance

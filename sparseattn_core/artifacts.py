@@ -1,6 +1,7 @@
 """Artifacts: one safetensors file, with a kind, a format version and a JSON header in its metadata."""
 
 import json
+import os
 import re
 import tempfile
 from collections.abc import Iterator
@@ -23,6 +24,7 @@ _HUB_FILE = re.compile(r"hf://(?P<repo_id>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))
 class Header(Schema):
     kind: ClassVar[str]
     format_version: ClassVar[int]
+    most_gibibytes: ClassVar[int] = 16
 
 
 HeaderT = TypeVar("HeaderT", bound=Header)
@@ -60,14 +62,14 @@ def load_header(source: str | Path, header_type: type[HeaderT]) -> HeaderT:
 
 
 def artifact_kind(source: str | Path) -> str | None:
-    with _open_file(source) as file:
+    with _open_file(source, _local_file(source)) as file:
         return (file.metadata() or {}).get("kind")
 
 
 @contextmanager
 def open_artifact(source: str | Path, header_type: type[HeaderT]) -> Iterator[tuple[HeaderT, Any]]:
     """The header and the open safetensors file, for reading one tensor at a time."""
-    with _open_file(source) as file:
+    with _open_file(source, path := _local_file(source)) as file:
         metadata = file.metadata() or {}
         if metadata.get("kind") != header_type.kind:
             found = metadata.get("kind", "something else, perhaps model weights")
@@ -77,19 +79,23 @@ def open_artifact(source: str | Path, header_type: type[HeaderT]) -> Iterator[tu
                 f"{source} has format version {version}, and this release reads version "
                 f"{header_type.format_version}. Upgrade sinksparse-openattn."
             )
-        values = json.loads(metadata.get("header", ""))
+        if path.stat().st_size > header_type.most_gibibytes * 2**30:
+            raise ArtifactError(f"{source} is over the limit of {header_type.most_gibibytes} GiB for its kind.")
+        try:
+            values = json.loads(metadata.get("header", ""))
+        except (ValueError, RecursionError):
+            raise ArtifactError(f"{source} is damaged: its header is not JSON. Copy it again, or remake it.") from None
         yield header_type.parse(values, f"{source} is damaged", ArtifactError), file
 
 
 @contextmanager
-def _open_file(source: str | Path) -> Iterator[Any]:
-    path = _local_file(source)
+def _open_file(source: str | Path, path: Path) -> Iterator[Any]:
     try:
         with safetensors.safe_open(path, "pt") as file:
             yield file
     except OSError as error:
         raise ArtifactError(f"Can't read {source}: {error}.") from None
-    except (safetensors.SafetensorError, json.JSONDecodeError) as error:
+    except safetensors.SafetensorError as error:
         with path.open("rb") as raw:
             if raw.read(64).startswith(b"version https://git-lfs"):
                 raise ArtifactError(f"{source} is a Git LFS pointer. Run `git lfs pull` to fetch the file.") from None
@@ -104,6 +110,6 @@ def _local_file(source: str | Path) -> Path:
         except (OSError, ValueError) as error:
             raise ArtifactError(f"Can't fetch {source}: {' '.join(str(error).split())}") from None
     path = Path(str(source)).expanduser()
-    if not path.is_file():
+    if not os.path.isfile(path):
         raise ArtifactError(f"There is no file {source}. Give a path, or hf://owner/repo/file for one on the Hub.")
     return path

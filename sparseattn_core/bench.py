@@ -15,6 +15,11 @@ class Part(NamedTuple):
     row: Callable[[Any], dict[str, str]]
 
 
+def lines(values: dict[str, float], form: str) -> str:
+    """A cell with a line for each value."""
+    return "\n".join(f"{name}: {form.format(value)}" for name, value in values.items())
+
+
 def run_parts(parts: dict[str, Part], chosen: str, heading: str, context: dict[str, Any], as_json: bool) -> None:
     """Run one part, or "all". Each table is printed as soon as it is measured, and JSON at the end, after `context`."""
     results = dict(context)

@@ -1,5 +1,6 @@
 """Recipes, prompt sets and artifacts that ship with the project and are found by name."""
 
+import os
 from pathlib import Path
 
 from sparseattn_core.errors import InputError
@@ -14,7 +15,7 @@ def bundled_folder(name: str) -> Path:
 def find_file(name_or_path: str | Path, folder: Path, suffix: str) -> Path:
     """The user's file if there is one at that path, or else the bundled file of that name."""
     path = Path(name_or_path).expanduser()
-    if path.exists() and not path.is_dir():
+    if os.path.exists(path) and not path.is_dir():
         return path
     bundled = {file.stem: file for file in sorted(folder.glob(f"*{suffix}"))}
     if str(name_or_path) not in bundled:

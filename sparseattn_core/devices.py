@@ -28,6 +28,11 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "cpu" else getattr(torch, name)
 
 
+def chunk_rows(elements_in_a_row: int, device: torch.device) -> int:
+    """How many to take at once, so that temporaries stay within a CPU's cache, or are enough to keep a GPU busy."""
+    return max((2**20 if device.type == "cpu" else 2**25) // elements_in_a_row, 1)
+
+
 def describe(device: torch.device) -> str:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
     return f"{name}, torch {torch.__version__}"

@@ -3,14 +3,17 @@
 import csv
 import io
 import json
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from sparseattn_core.bundled import bundled_folder, find_file
 from sparseattn_core.errors import InputError
-from sparseattn_core.text import MAX_TEXT_BYTES, read_text
+from sparseattn_core.text import MAX_TEXT_BYTES, read_text, require_unicode
 
 _FIELDS = ("prompt", "prompt_en", "prompts", "caption", "text")  # In order of preference.
+_MOST_LINES, _MOST_PROMPTS, _MOST_CHARACTERS = 2_000_000, 100_000, 1_000_000
+_MOST_LINES_BEFORE_A_HEADER = 100
 _NO_FIELD = f"Name it one of: {', '.join(_FIELDS)}."
 
 
@@ -18,14 +21,17 @@ def load_prompts(name_or_path: str | Path) -> list[str]:
     """The prompts of a file, whose suffix gives its format, or of a bundled set."""
     path = find_file(name_or_path, bundled_folder("configs") / "prompts", ".txt")
     text = read_text(path)
+    _require_within(text.count("\n"), _MOST_LINES, "lines", path)
     match path.suffix.lower():
         case ".json":
             records = _parse_json(text, path, 1) if text.strip() else []
             if not isinstance(records, list):
                 raise InputError(f"{path} must hold a JSON list of prompts.")
+            _require_within(len(records), _MOST_PROMPTS, "prompts", path)
             prompts = [_prompt_of(record, f"{path}, item {n}") for n, record in enumerate(records, 1)]
         case ".jsonl" | ".ndjson":
             lines = [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
+            _require_within(len(lines), _MOST_PROMPTS, "prompts", path)
             prompts = [_prompt_of(_parse_json(line, path, n), f"{path}, line {n}") for n, line in lines]
         case ".csv" | ".tsv":
             prompts = _table_column(text, path)
@@ -34,7 +40,15 @@ def load_prompts(name_or_path: str | Path) -> list[str]:
     prompts = [prompt.strip() for prompt in prompts if prompt.strip()]
     if not prompts:
         raise InputError(f"{path} holds no prompts. Add at least one.")
+    _require_within(len(prompts), _MOST_PROMPTS, "prompts", path)
+    _require_within(max(map(len, prompts)), _MOST_CHARACTERS, "characters in a prompt", path)
+    require_unicode("\n".join(prompts), str(path))
     return prompts
+
+
+def _require_within(count: int, limit: int, what: str, path: Path) -> None:
+    if count > limit:
+        raise InputError(f"{path} has {count:,} {what}, and the limit is {limit:,}. Give fewer.")
 
 
 def _parse_json(text: str, path: Path, first_line: int) -> Any:
@@ -42,6 +56,8 @@ def _parse_json(text: str, path: Path, first_line: int) -> Any:
         return json.loads(text)
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {first_line + error.lineno - 1}, is not JSON: {error.msg}.") from None
+    except (ValueError, RecursionError):
+        raise InputError(f"{path} has a number too long, or lists nested too deeply, to be prompts.") from None
 
 
 def _prompt_position(names: list[str]) -> int | None:
@@ -64,7 +80,7 @@ def _table_column(text: str, path: Path) -> list[str]:
     """The cells under the prompt heading. The header row also settles the delimiter, which prompts may contain."""
     csv.field_size_limit(MAX_TEXT_BYTES)
     lines = io.StringIO(text)
-    for header_line, line in enumerate(lines, 1):
+    for header_line, line in enumerate(islice(lines, _MOST_LINES_BEFORE_A_HEADER), 1):
         for delimiter in ",;\t|":
             header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
             if (position := _prompt_position(header)) is None:

@@ -1,10 +1,11 @@
 """YAML recipes: a model's id, how to run it, and the method's settings."""
 
+import os
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import yaml
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from sparseattn_core.bundled import bundled_folder, find_file
 from sparseattn_core.errors import InputError
@@ -12,10 +13,18 @@ from sparseattn_core.schema import Schema
 from sparseattn_core.text import read_text
 
 DtypeName = Literal["bfloat16", "float16", "float32"]
+_MOST_BYTES = 2**16
 
 
 def given(**options: Any) -> dict[str, Any]:
     return {key: value for key, value in options.items() if value is not None}
+
+
+def _require_flat(value: Any) -> Any:
+    """YAML's aliases can nest a few lines into billions of values."""
+    if any(isinstance(item, list | tuple | dict) for item in (value if isinstance(value, list | tuple) else [value])):
+        raise ValueError("a setting is one value, or a list of numbers")
+    return value
 
 
 class BaseRecipe(Schema):
@@ -24,7 +33,7 @@ class BaseRecipe(Schema):
     model: str
     prompts: str
     dtype: DtypeName = "bfloat16"
-    method: dict[str, Any] = Field(default_factory=dict)
+    method: dict[str, Annotated[Any, AfterValidator(_require_flat)]] = Field(default_factory=dict)
 
     def _with(self, **changes: Any) -> Self:
         return self.parse({**self.model_dump(), **changes}, "Options")
@@ -39,12 +48,14 @@ class BaseRecipe(Schema):
     @classmethod
     def load(cls, name_or_path: str | Path, plugin: str) -> Self:
         path = find_file(name_or_path, bundled_folder("configs") / plugin, ".yaml")
+        text = read_text(path, _MOST_BYTES)
         try:
-            recipe = cls.parse(yaml.safe_load(read_text(path)), str(path))
-        except yaml.YAMLError as error:
+            values = yaml.safe_load(text)
+        except (yaml.YAMLError, ValueError, RecursionError) as error:
             raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+        recipe = cls.parse(values, str(path))
         beside = {key: path.parent / getattr(recipe, key) for key in cls.path_keys if getattr(recipe, key)}
-        return recipe.model_copy(update={key: str(file) for key, file in beside.items() if file.exists()})
+        return recipe.model_copy(update={key: str(file) for key, file in beside.items() if os.path.exists(file)})
 
     @classmethod
     def choose(cls, model: str | None, config: str | None, plugin: str) -> Self:

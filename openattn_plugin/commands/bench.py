@@ -15,7 +15,7 @@ from openattn_plugin.timing.model import fits_in_memory
 from openattn_plugin.timing.recording import Recording
 from openattn_plugin.timing.step import StepTiming, time_step
 from openattn_plugin.timing.workload import Workload
-from sparseattn_core.bench import Part, run_parts
+from sparseattn_core.bench import Part, lines, run_parts
 from sparseattn_core.devices import choose_device, choose_dtype, describe
 from sparseattn_core.errors import InputError
 from sparseattn_core.outputs import prepare_output
@@ -84,10 +84,6 @@ def run_bench(
     run_parts(parts, part, f"{describe(device)}; budget {budget}", context, as_json)
 
 
-def _lines(values: dict[str, float], form: str) -> str:
-    return "\n".join(f"{name}: {form.format(value)}" for name, value in values.items())
-
-
 def _step_row(timing: StepTiming) -> dict[str, str]:
     return {
         "batch × tokens": f"{timing.batch} × {timing.tokens:,}",
@@ -97,9 +93,9 @@ def _step_row(timing: StepTiming) -> dict[str, str]:
         "bytes read": f"{timing.bytes_read:.1%}",
         "cluster rows": " / ".join(map(str, timing.cluster_rows)),
         "error": f"{timing.relative_error:.0e}",
-        "µs": _lines(timing.microseconds, "{:.1f}"),
+        "µs": lines(timing.microseconds, "{:.1f}"),
         "speed-up": f"{timing.speed_up:.2f}×",
-        "TB/s": _lines(timing.terabytes_a_second, "{:.2f}"),
+        "TB/s": lines(timing.terabytes_a_second, "{:.2f}"),
     }
 
 
@@ -117,13 +113,13 @@ def _build_row(timing: BuildTiming) -> dict[str, str]:
 def _generation_row(timing: GenerationTiming) -> dict[str, str]:
     return {
         "batch × tokens": f"{timing.batch} × {timing.tokens:,}\n{timing.preset}",
-        "ms a token": _lines(timing.milliseconds, "{:.2f}"),
-        "sparse, against": _lines(timing.speed_ups, "{:.2f}×"),
+        "ms a token": lines(timing.milliseconds, "{:.2f}"),
+        "sparse, against": lines(timing.speed_ups, "{:.2f}×"),
         "bytes read": f"{timing.bytes_read:.1%}",
-        "TB/s": _lines(timing.terabytes_a_second, "{:.2f}"),
+        "TB/s": lines(timing.terabytes_a_second, "{:.2f}"),
         "error": f"{timing.relative_error:.0e}",
-        "first step, ms": _lines(timing.first_milliseconds, "{:.0f}"),
-        "slowest other, ms": _lines(timing.slowest_milliseconds, "{:.0f}"),
-        "seconds to compile": _lines(timing.warm_up_seconds, "{:.0f}"),
-        "tokens to gain on": _lines(timing.repaid_after, "{:.0f}"),
+        "first step, ms": lines(timing.first_milliseconds, "{:.0f}"),
+        "slowest other, ms": lines(timing.slowest_milliseconds, "{:.0f}"),
+        "seconds to compile": lines(timing.warm_up_seconds, "{:.0f}"),
+        "tokens to gain on": lines(timing.repaid_after, "{:.0f}"),
     }

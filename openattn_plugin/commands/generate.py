@@ -14,6 +14,7 @@ from sparseattn_core.backends import Backend
 from sparseattn_core.cli import say
 from sparseattn_core.devices import choose_device
 from sparseattn_core.errors import InputError
+from sparseattn_core.text import require_unicode
 
 
 def run_generation(
@@ -29,6 +30,7 @@ def run_generation(
         raise InputError("Give --document or --index, not both.")
     if not prompt.strip():
         raise InputError("The prompt is empty. Give --prompt some text.")
+    require_unicode(prompt, "The prompt")
     header = None if index is None else load_header(index, IndexHeader)
     text, keywords = "" if document is None else read_document(document), recipe.apply_keywords()
     chat, cache = Chat(recipe, choose_device(device)), None

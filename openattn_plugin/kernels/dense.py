@@ -3,6 +3,8 @@
 Bound by reading the keys and values. A program takes an equal stretch of one KV head's rows, for the whole group.
 """
 
+from typing import TYPE_CHECKING
+
 import torch
 import triton
 import triton.language as tl
@@ -20,7 +22,9 @@ from openattn_plugin.kernels.parts import (
     store_part,
 )
 from openattn_plugin.kernels.shapes import count_multiprocessors
-from openattn_plugin.ops.storage import Storage
+
+if TYPE_CHECKING:
+    from openattn_plugin.ops.storage import Storage
 
 _LAUNCH = {
     "ROWS": 64,
@@ -70,7 +74,7 @@ def _merge_dense_kernel(
         tl.atomic_add(length, 1, sem="relaxed")
 
 
-def dense_step_triton(q: Tensor, k: Tensor, v: Tensor, scale: float, storage: Storage, is_real: Tensor) -> Tensor:
+def dense_step_triton(q: Tensor, k: Tensor, v: Tensor, scale: float, storage: "Storage", is_real: Tensor) -> Tensor:
     """Append `k` and `v` on the device, and attend. `storage.length` stays as it is."""
     batch, heads, capacity, size = storage.keys.shape
     parts = min(max(_PROGRAMS_ON_A_MULTIPROCESSOR * count_multiprocessors(q) // (batch * heads), 1), _MOST_PARTS)

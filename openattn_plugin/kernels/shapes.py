@@ -4,9 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
-from openattn_plugin.ops import layout
+from openattn_plugin.kernels import constants
 
-MILLION = tl.constexpr(layout.MILLION)
+MILLION = tl.constexpr(constants.MILLION)
 
 
 def padded(count: int) -> int:

@@ -6,11 +6,7 @@ from torch import Tensor
 from openattn_plugin.ops.state import wide
 from openattn_plugin.ops.storage import Storage
 from sparseattn_core.backends import Backend
-
-
-def chunk_rows(elements_in_a_row: int, device: torch.device) -> int:
-    """Temporaries stay within a CPU's cache, or are enough to keep a GPU busy."""
-    return max((2**20 if device.type == "cpu" else 2**25) // elements_in_a_row, 1)
+from sparseattn_core.devices import chunk_rows
 
 
 def nearest(points: Tensor, centroids: Tensor, is_used: Tensor | None = None) -> Tensor:

@@ -39,7 +39,7 @@ class Codebook(PerSequence, ABC):
         with lasting(keys.device):
             shapes = cls.shapes(keys, heads, layouts, settings)
             codebook = cls(**{name: wide(keys.new_zeros(shape)) for name, shape in shapes.items()})
-            codebook._scales().fill_(1)
+            codebook.scales().fill_(1)
             for sequence, layout in enumerate(layouts):
                 if layout != READ_ALL:
                     rows = is_real[sequence].nonzero()[layout.sink : layout.fitted_rows - layout.recent, 0]
@@ -48,7 +48,7 @@ class Codebook(PerSequence, ABC):
             return codebook
 
     @abstractmethod
-    def _scales(self) -> Tensor:
+    def scales(self) -> Tensor:
         """What is divided by, and so can't be left at zero for a sequence that isn't fitted."""
 
     @abstractmethod

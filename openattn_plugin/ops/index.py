@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from openattn_plugin.ops.layout import MILLION, Layout
+from openattn_plugin.kernels.constants import MILLION
+from openattn_plugin.ops.layout import Layout
 from openattn_plugin.ops.settings import Settings
 from openattn_plugin.ops.state import PerSequence, lasting, wide
 from openattn_plugin.ops.storage import Storage

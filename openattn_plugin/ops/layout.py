@@ -3,18 +3,18 @@
 import math
 from typing import NamedTuple
 
+from openattn_plugin.kernels.constants import MILLION
 from openattn_plugin.ops.settings import Settings
 
-MILLION = 1_000_000
 _FEWEST_ROWS = 16  # A smaller allowance has no room for the sink, the recent rows and three clusters.
-_MOST_CLUSTERS = 256
+MOST_CLUSTERS = 256
 MOST_STRETCHES = 32  # Of those, the two-level search keeps so many for rows that come after the fit.
 # The automatic budget: so many rows were as accurate as dense at 7,000 tokens, and never under this share.
 _SAFE_ROWS, _LEAST_AUTOMATIC = 700, 0.03
 
 
 class Layout(NamedTuple):
-    millionths: int  # The budget. As an integer, it rounds alike on the host and in the kernels.
+    millionths: int  # The budget.
     clusters: int  # Those that are fitted.
     top: int
     recent: int
@@ -47,10 +47,10 @@ def choose_layout(rows: int, prompt_rows: int, budget: float | None, settings: S
     allowance, edge = fitted_rows * millionths // MILLION, max(fitted_rows // 10_000, 1)
     if settings.search == "flat":
         # The authors have 64, 192, 192 and 256 clusters at allowances of 327, 983, 1,638 and 3,276 rows.
-        clusters = min(allowance * 64 // 327, 192) if allowance < 2457 else _MOST_CLUSTERS
+        clusters = min(allowance * 64 // 327, 192) if allowance < 2457 else MOST_CLUSTERS
         top = min(settings.top_rows, allowance // 4)
     else:  # Clusters of much under 100 rows would leave most of their pages empty.
-        clusters, top = min(allowance // 5, max(fitted_rows // 100, 8), _MOST_CLUSTERS - MOST_STRETCHES), 0
+        clusters, top = min(allowance // 5, max(fitted_rows // 100, 8), MOST_CLUSTERS - MOST_STRETCHES), 0
     recent = max(edge, min(settings.recent_rows, allowance // 4))
     sink = max(edge, min(settings.sink_rows, allowance // 16))
     if sink + recent + top + 1.5 * clusters > allowance:

@@ -4,10 +4,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
+from openattn_plugin.kernels.constants import MAX_TOP_ROWS
 from sparseattn_core.errors import InputError
 from sparseattn_core.schema import Schema, Share
-
-MAX_TOP_ROWS = 16
 
 _PRESETS: dict[str, dict[str, Any]] = {
     "paper": {"search": "flat", "sink_rows": 1, "recent_rows": 1, "lloyd_rounds": 4},

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-ROW_TILE = 512  # A capacity is a whole number of the scan's tiles.
+from openattn_plugin.kernels.constants import ROW_TILE
 
 
 def capacity_for(rows: int) -> int:

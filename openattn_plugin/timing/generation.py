@@ -15,7 +15,7 @@ from transformers import DynamicCache, StaticCache
 
 from openattn_plugin.adapter import Adapter
 from openattn_plugin.inference import apply
-from openattn_plugin.ops.layout import MILLION
+from openattn_plugin.kernels.constants import MILLION
 from openattn_plugin.report import Report
 from openattn_plugin.timing.model import fill_stock_cache, model_for, our_cache, prompt_ids
 from openattn_plugin.timing.workload import Workload

@@ -12,7 +12,7 @@ from sinksparse_plugin.adapters.base import read_from_disk
 from sinksparse_plugin.masks import MasksHeader
 from sinksparse_plugin.options import Options
 from sinksparse_plugin.settings import Settings
-from sparseattn_core.fingerprint import Fingerprint
+from sparseattn_core.fingerprint import Fingerprint, adapters_in_force
 
 
 def _digest(data: bytes) -> str:
@@ -31,11 +31,6 @@ def _plain_parameters(blocks: list[Any]) -> Iterator[tuple[nn.Module, str]]:
                 yield module, name
 
 
-def _adapters_in_force(model: Any) -> list[Any]:
-    layers = (module for module in model.modules() if hasattr(module, "base_layer"))
-    return [(x.active_adapters, x.disable_adapters, x.merged_adapters, getattr(x, "scaling", None)) for x in layers]
-
-
 def _step_cache(model: Any) -> dict[str, Any]:
     """What it skips is never observed."""
     config = getattr(model, "_cache_config", None)
@@ -49,7 +44,7 @@ def generation_key(
     models = {
         name: [
             Fingerprint.of({}, read_from_disk(model, _plain_parameters(adapter.blocks(model)))).sample,
-            _adapters_in_force(model),
+            adapters_in_force(model),
             _step_cache(model),
         ]
         for name, (model, adapter) in adapted_transformers(pipe).items()

@@ -12,7 +12,7 @@ from sinksparse_plugin.timing.operator import OperatorTiming, time_operator
 from sinksparse_plugin.timing.shapes import SHAPES
 from sinksparse_plugin.timing.transformer import TransformerTiming, time_transformer
 from sparseattn_core.backends import can_compile
-from sparseattn_core.bench import Part, run_parts
+from sparseattn_core.bench import Part, lines, run_parts
 from sparseattn_core.devices import choose_device, choose_dtype, describe
 from sparseattn_core.errors import InputError
 from sparseattn_core.schema import require_share
@@ -70,9 +70,6 @@ def _operator_row(timing: OperatorTiming) -> dict[str, str]:
 
 
 def _transformer_row(timing: TransformerTiming) -> dict[str, str]:
-    def lines(values: dict[str, float], form: str) -> str:
-        return "\n".join(f"{name}: {form.format(value)}" for name, value in values.items())
-
     cells = {
         "ms": lines(timing.milliseconds, "{:.1f}"),
         "peak GB": lines(timing.peak_gigabytes, "{:.2f}"),

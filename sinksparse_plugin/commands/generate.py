@@ -14,6 +14,7 @@ from sparseattn_core.cli import progress_bars, say
 from sparseattn_core.devices import choose_device
 from sparseattn_core.errors import InputError
 from sparseattn_core.outputs import prepare_output, require_suffix
+from sparseattn_core.text import require_unicode
 
 
 def find_masks(source: str | None, recipe: Recipe) -> Masks:
@@ -35,6 +36,7 @@ def run_generation(
     force: bool,
 ) -> None:
     """`options` are for `apply`."""
+    require_unicode(prompt, "The prompt")
     require_suffix(out, VIDEO_SUFFIXES + IMAGE_SUFFIXES)
     prepare_output(out, force)
     device = choose_device(device_name)

@@ -15,6 +15,7 @@ then redoes, with a running maximum, any tile that left the range. float16 takes
 """
 
 import math
+from typing import TYPE_CHECKING
 
 import torch
 import triton
@@ -26,9 +27,10 @@ from sinksparse_plugin.kernels.block_lists import disjoint_biases, list_blocks
 from sinksparse_plugin.kernels.pooling import Pooled, pool, real_keys
 from sinksparse_plugin.kernels.rounding import KEY_TILE, round_rows
 from sinksparse_plugin.kernels.rows import edge_biases, find_row, is_in_range, is_query
-from sinksparse_plugin.ops.block_mask import BlockMask
-from sinksparse_plugin.ops.pattern import Pattern
-from sinksparse_plugin.ops.rounding import without_padding
+
+if TYPE_CHECKING:
+    from sinksparse_plugin.ops.block_mask import BlockMask
+    from sinksparse_plugin.ops.pattern import Pattern
 
 
 @triton.jit
@@ -135,14 +137,18 @@ def hybrid_attention_triton(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    mask: BlockMask,
-    pattern: Pattern,
+    mask: "BlockMask",
+    pattern: "Pattern",
     exact_tokens: int,
     key_mask: Tensor | None,
-    places: Tensor | None = None,
+    places: Tensor | None,
+    centre: Tensor | None,
     pooled: Pooled | None = None,
 ) -> Tensor:
-    """(batch, tokens, heads, head size), with each token's output at its place. It pools unless given `pooled`."""
+    """(batch, tokens, heads, head size), with each token's output at its place.
+
+    8-bit keys are rounded about `centre`. It pools unless given `pooled`.
+    """
     (batch, heads, tokens, size), (masks, _, blocks, _) = q.shape, mask.bits.shape
     masked, (q, k, v) = tokens - exact_tokens, map(tiles.aligned, (q, k, v))
     key_mask = None if key_mask is None else key_mask.contiguous()
@@ -159,7 +165,6 @@ def hybrid_attention_triton(
             biases = disjoint_biases(mask.bits, pooled.log2_counts, pattern.block_size // pattern.group_size)
         query_steps = steps = pooled_steps = None
         if pattern.int8_qk:
-            k, centre = without_padding(k, key_mask)
             pooled_k, pooled_steps = round_rows(pooled_k, triton.cdiv(masked, pattern.group_size), centre)
             (q, query_steps), (k, steps) = round_rows(q, tokens, None), round_rows(k, tokens, centre)
 

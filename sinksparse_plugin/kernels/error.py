@@ -11,10 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sinksparse_plugin.kernels.constants import SAMPLES
 from sinksparse_plugin.kernels.mass import masked_logits
 from sinksparse_plugin.kernels.pooling import pool
 from sinksparse_plugin.kernels.tiles import aligned, row_descriptor
-from sinksparse_plugin.ops.blocks import SAMPLES
 
 _QUERIES, _KEYS = 64, 64
 _LIFT = tl.constexpr(10)  # Weights are 2¹⁰ times as large, which keeps small ones out of float16's subnormals.

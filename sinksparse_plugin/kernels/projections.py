@@ -4,13 +4,17 @@ Bound by memory: it reads and writes each tensor once. A program takes one group
 the values, head by head, so that it loads their angles once. A norm over all heads reads them twice, from the cache.
 """
 
+from typing import TYPE_CHECKING
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from sinksparse_plugin.kernels.pooling import Pooled, count_groups
-from sinksparse_plugin.ops.projections import Projections
+
+if TYPE_CHECKING:
+    from sinksparse_plugin.ops.projections import Projections
 
 POOLED_SIZES = (16, 32, 64)  # A group of another size is no good tile, and is left to the pooling kernel.
 _LAUNCH = {"num_warps": 4}
@@ -90,7 +94,7 @@ def _projections_kernel(
 
 
 def prepare(
-    given: Projections, order: Tensor | None, masked: int, group_size: int | None
+    given: "Projections", order: Tensor | None, masked: int, group_size: int | None
 ) -> tuple[Tensor, Tensor, Tensor, Pooled | None]:
     """Queries, keys and values (batch, heads, tokens, head size), and the first `masked` tokens' groups if asked."""
     batch, tokens, heads, size = given.v.shape

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sinksparse_plugin.ops import rounding
+from sinksparse_plugin.kernels import constants
 
-KEY_TILE, _LIMIT = tl.constexpr(rounding.KEY_TILE), tl.constexpr(rounding.LIMIT)
+KEY_TILE, _LIMIT = tl.constexpr(constants.KEY_TILE), tl.constexpr(constants.INT8_LIMIT)
 
 
 @triton.jit(do_not_specialize=["rows"])

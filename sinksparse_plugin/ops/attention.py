@@ -11,6 +11,7 @@ from sinksparse_plugin.ops.block_mask import BlockMask
 from sinksparse_plugin.ops.blocks import block_obstacle, check_inputs, count_blocks, needs_gradients
 from sinksparse_plugin.ops.pattern import Compensation, Pattern
 from sinksparse_plugin.ops.projections import Projections
+from sinksparse_plugin.ops.rounding import without_padding
 from sparseattn_core.backends import Backend, choose_backend
 from sparseattn_core.errors import InputError
 
@@ -96,7 +97,8 @@ def attend(
     if backend == "triton":
         from sinksparse_plugin.kernels.attention import hybrid_attention_triton
 
-        return hybrid_attention_triton(q, k, v, mask, pattern, exact_tokens, key_mask, places)
+        k, centre = without_padding(k, key_mask) if pattern.int8_qk else (k, None)
+        return hybrid_attention_triton(q, k, v, mask, pattern, exact_tokens, key_mask, places, centre)
     out = hybrid_attention_torch(q, k, v, mask.unpacked(), pattern, exact_tokens, key_mask).transpose(1, 2).to(q.dtype)
     return out if places is None else out.new_empty(out.shape).index_copy_(1, places, out)
 
@@ -122,5 +124,6 @@ def attend_projections(
             pattern.group_size if pattern.compensation != "none" and pattern.group_size in POOLED_SIZES else None
         )
         q, k, v, pooled = prepare(given, order, given.v.shape[1] - exact_tokens, group_size)
-        return hybrid_attention_triton(q, k, v, mask, pattern, exact_tokens, key_mask, order, pooled)
+        k, centre = without_padding(k, key_mask) if pattern.int8_qk else (k, None)
+        return hybrid_attention_triton(q, k, v, mask, pattern, exact_tokens, key_mask, order, centre, pooled)
     return attend(*given.prepared(order), mask, pattern, exact_tokens, key_mask, backend, order)

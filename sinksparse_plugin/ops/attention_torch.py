@@ -11,9 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from sinksparse_plugin.ops.blocks import chunk_elements, count_blocks, needs_gradients, real_tokens, split_blocks
+from sinksparse_plugin.kernels.constants import KEY_TILE
+from sinksparse_plugin.ops.blocks import count_blocks, needs_gradients, real_tokens, split_blocks
 from sinksparse_plugin.ops.pattern import Pattern
-from sinksparse_plugin.ops.rounding import KEY_TILE, rounded, without_padding
+from sinksparse_plugin.ops.rounding import rounded, without_padding
+from sparseattn_core.devices import chunk_rows
 
 
 def pool_torch(x: Tensor, is_real: Tensor, group_size: int) -> tuple[Tensor, Tensor]:
@@ -84,7 +86,7 @@ def hybrid_attention_torch(
     is_tracked = needs_gradients(q, k, v)
     while start < len(order):
         width = width_list[start]
-        rows = order[start : start + max(chunk_elements(q.device) // (width * block_size * head_size), 1)]
+        rows = order[start : start + chunk_rows(width * block_size * head_size, q.device)]
         # Saved for the backward pass, the gathered blocks would add up to a tokens × tokens matrix.
         run = checkpoint(attend_rows, rows, width, use_reentrant=False) if is_tracked else attend_rows(rows, width)
         chunks.append(run)

@@ -6,7 +6,6 @@ from torch import Tensor
 
 from sparseattn_core.errors import InputError
 
-SAMPLES = 16  # The queries of each block that stand for it when its errors are scored.
 _KERNEL_BLOCK_SIZES = (64, 128)
 
 
@@ -25,11 +24,6 @@ def real_tokens(k: Tensor, key_mask: Tensor | None) -> Tensor:
     if key_mask is None:
         return torch.ones(k.shape[0], k.shape[2], dtype=torch.bool, device=k.device)
     return F.pad(key_mask, (k.shape[2] - key_mask.shape[1], 0), value=True)
-
-
-def chunk_elements(device: torch.device) -> int:
-    """The size of the PyTorch path's temporaries: within a CPU's cache, or enough to keep a GPU busy."""
-    return 2**20 if device.type == "cpu" else 2**25
 
 
 def needs_gradients(*tensors: Tensor | None) -> bool:

@@ -6,17 +6,12 @@ import math
 import torch
 from torch import Tensor
 
+from sinksparse_plugin.kernels.constants import SAMPLES
 from sinksparse_plugin.ops.attention_torch import pool_torch
-from sinksparse_plugin.ops.blocks import (
-    SAMPLES,
-    block_obstacle,
-    chunk_elements,
-    count_blocks,
-    real_tokens,
-    split_blocks,
-)
+from sinksparse_plugin.ops.blocks import block_obstacle, count_blocks, real_tokens, split_blocks
 from sinksparse_plugin.ops.pattern import Pattern
 from sparseattn_core.backends import Backend, choose_backend
+from sparseattn_core.devices import chunk_rows
 
 POOLED_CAP = 4.0  # On a group's weight. Beyond it the first-order estimate of the error means nothing.
 
@@ -87,7 +82,7 @@ def _block_error(
     (pooled_k, log_counts), (pooled_v, _) = (
         pool_torch(x[:, :, :masked].to(wide), is_real[:, :masked], pattern.group_size) for x in (k, v)
     )
-    step, rows = SAMPLES * max(chunk_elements(k.device) // (SAMPLES * tokens), 1), []
+    step, rows = SAMPLES * chunk_rows(SAMPLES * tokens, k.device), []
     for b, h in itertools.product(range(batch), range(heads)):
         keys, values = k[b, h].to(wide), v[b, h].to(wide)
         value_blocks, group_blocks = split_blocks(values[:masked], size, -2), split_blocks(pooled_v[b, h], groups, -2)

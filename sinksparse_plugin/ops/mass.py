@@ -10,12 +10,12 @@ from torch import Tensor
 from sinksparse_plugin.ops.blocks import (
     block_obstacle,
     check_inputs,
-    chunk_elements,
     count_blocks,
     real_tokens,
     split_blocks,
 )
 from sparseattn_core.backends import Backend, choose_backend
+from sparseattn_core.devices import chunk_rows
 
 
 @torch.no_grad()
@@ -68,7 +68,7 @@ def _(q: Tensor, k: Tensor, block_size: int, exact_tokens: int, *others: object)
 def _block_sums(q: Tensor, k: Tensor, is_real: Tensor, block_size: int, masked: int) -> Tensor:
     batch, heads, tokens, head_size = q.shape
     wide = torch.promote_types(q.dtype, torch.float32)
-    step = block_size * max(chunk_elements(q.device) // (block_size * tokens), 1)
+    step = block_size * chunk_rows(block_size * tokens, q.device)
     rows = []
     for b, h in itertools.product(range(batch), range(heads)):
         keys, bias = k[b, h].to(wide), is_real[b].to(wide).log()

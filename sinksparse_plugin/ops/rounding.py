@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor
 
+from sinksparse_plugin.kernels.constants import INT8_LIMIT
 from sinksparse_plugin.ops.blocks import real_tokens, split_blocks
 
-KEY_TILE = 64
-LIMIT = 127
 _SAMPLE_STRIDE = 16
 
 
@@ -27,5 +26,5 @@ def without_padding(k: Tensor, key_mask: Tensor | None) -> tuple[Tensor, Tensor]
 def rounded(x: Tensor, rows: int) -> Tensor:
     """`x` (..., tokens, head size) as 8 bits hold it, with a step for each `rows` tokens. Gradients pass through."""
     tiles = split_blocks(x.detach().to(torch.promote_types(x.dtype, torch.float32)), rows, -2)
-    step = (tiles.abs().amax((-2, -1), keepdim=True) / LIMIT).clamp(min=1e-30)
+    step = (tiles.abs().amax((-2, -1), keepdim=True) / INT8_LIMIT).clamp(min=1e-30)
     return x + ((tiles / step).round() * step - tiles).flatten(-3, -2)[..., : x.shape[-2], :].to(x.dtype)

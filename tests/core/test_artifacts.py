@@ -62,6 +62,12 @@ def test_the_wrong_file_is_named_for_what_it_is(path, damage, message):
         load_artifact(path, Note)
 
 
+def test_a_file_past_its_kinds_limit_is_refused(path, monkeypatch):
+    monkeypatch.setattr(Note, "most_gibibytes", 0)
+    with pytest.raises(ValueError, match="over the limit"):
+        load_artifact(path, Note)
+
+
 def test_a_hub_file_is_fetched(path):
     with mock.patch("huggingface_hub.hf_hub_download", return_value=str(path)) as download:
         assert load_artifact("hf://owner/repo@v1/folder/note.safetensors", Note)[0].text == "old"

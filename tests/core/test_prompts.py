@@ -30,6 +30,11 @@ def test_every_format_and_encoding_gives_the_same_prompts(tmp_path, name, encodi
         ("set.jsonl", b'"one"\n{"prompt": }', "line 2"),
         ("set.json", b'[{"title": "x"}]', "no prompt field"),
         ("set.json", b"[1]", "must be a string"),
+        ("set.json", b'["half \\ud83d"]', "broken character after 'half '"),
+        pytest.param("set.json", b"[" * 100_000, "nested too deeply", id="deep"),
+        pytest.param("set.txt", b"a\n" * 100_001, "100,001 prompts, and the limit is 100,000", id="many"),
+        pytest.param("set.csv", b"a\n" * 2_000_001, "2,000,001 lines", id="lines"),
+        pytest.param("set.txt", b"a" * 1_000_001, "characters in a prompt", id="long"),
         ("set.csv", b"id,title\n1,x", "no prompt column"),
         ("set.csv", b"prompt\na cat, asleep", "Quote a prompt"),
     ],
@@ -44,3 +49,10 @@ def test_a_bundled_set_is_found_by_name():
     assert len(load_prompts("small-wan")) == 6
     with pytest.raises(ValueError, match=r"one of: .*small-wan"):
         load_prompts("small-van")
+
+
+def test_a_file_past_the_limit_is_refused(tmp_path):
+    with (tmp_path / "set.txt").open("wb") as file:
+        file.truncate(2**33)
+    with pytest.raises(ValueError, match="over the limit of 67,108,864 bytes"):
+        load_prompts(tmp_path / "set.txt")

@@ -2,8 +2,8 @@
 
 import torch
 
-from openattn_plugin.ops.two_level.codebook import STRAYS
-from openattn_plugin.ops.two_level.pages import FILL_BITS, PAGE_ROWS, is_filled, page_records
+from openattn_plugin.kernels.constants import FILL_BITS, PAGE_ROWS, STRAYS
+from openattn_plugin.ops.two_level.pages import is_filled, page_records
 from openattn_plugin.ops.two_level.stretches import Stretches
 
 

@@ -1,4 +1,5 @@
 import copy
+from contextlib import nullcontext
 
 import peft
 import pytest
@@ -138,6 +139,22 @@ def test_an_index_of_another_model_is_refused(model, document, saved):
     cache, other = openattn.OpenAttentionCache.load(saved, model), llama()
     with openattn.apply(other), pytest.raises(ValueError, match="other weights"):
         generate(other, asked(document), cache=cache)
+
+
+@pytest.mark.parametrize("change", ["disabled", "merged", "added"])
+def test_an_index_in_memory_is_refused_once_a_lora_has_changed_its_rows(model, document, change):
+    config, question = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, lora_alpha=32), asked(document)
+    adapted = model if change == "added" else peft.get_peft_model(model, config)
+    with openattn.apply(adapted, budget=0.1):
+        cache = openattn.index(adapted, document)
+        expected = generate(adapted, question, 1, cache)
+        if change == "merged":  # The rows are the same.
+            assert error(generate(adapted.merge_and_unload(), question, 1, cache), expected) < 1e-3
+            return
+        adapted = peft.get_peft_model(model, config) if change == "added" else adapted
+        changed = adapted.disable_adapter() if change == "disabled" else nullcontext()
+        with changed, pytest.raises(ValueError, match="another LoRA"):
+            generate(adapted, question, 1, cache)
 
 
 def test_an_index_loads_into_another_dtype(model, document, saved):

@@ -12,7 +12,7 @@ from torch._dynamo.utils import counters
 
 import openattn_plugin as openattn
 from openattn_plugin import automatic, generation
-from openattn_plugin.ops import storage
+from openattn_plugin.ops import layout, storage
 from openattn_plugin.replay import compiled
 from tests.openattn.tiny import generate, llama, tokens
 from tests.support import DEVICE, ON_GPU, error, needs_gpu
@@ -172,6 +172,23 @@ def test_with_no_budget_an_index_is_built_once_dense_steps_have_lost_its_cost(mo
     assert answer(model, prompt, 3, None)[1].sparse_calls == 0
     _, report = answer(model, prompt, 4, None)
     assert (report.sparse_calls, report.dense_calls) == (2, 2)
+
+
+def test_with_no_budget_no_token_waits_for_more_than_one_layers_index(monkeypatch):
+    monkeypatch.setattr(automatic, "_REPLAYED_STEP", 0)
+    monkeypatch.setattr(automatic, "_BUILD", 0)
+    monkeypatch.setattr(layout, "_SAFE_ROWS", 40)
+    model, prompt, cache, built = small(layers=3), tokens(400), openattn.OpenAttentionCache(), []
+    count = lambda ids, scores: built.append(sum(bool(layer.index) for layer in cache.layers)) or False  # noqa: E731
+
+    found, report = answer(model, prompt, 5, None, cache=cache, stopping_criteria=[count])
+
+    assert built == [0, 1, 2, 3, 3]
+    assert (report.sparse_calls, report.dense_reasons["the index is being built, a layer at each step"]) == (6, 6)
+    assert error(found[:, :3], answer(model, prompt, 3, 1.0)[0]) < 0.01
+    for layer in cache.layers:
+        (own,) = layer.plan.layouts
+        assert layer.index.counts.sum() == layer.index.length - own.sink - own.recent
 
 
 @needs_gpu

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from openattn_plugin.kernels.constants import PAGE_ROWS
 from openattn_plugin.ops.two_level.attention import attend_torch
-from openattn_plugin.ops.two_level.pages import PAGE_ROWS
 from openattn_plugin.ops.usage import new_usage
 from tests.openattn.paged import assert_pages_are_true_to_their_rows, with_mean_logits
 from tests.openattn.synthetic import Decoder

@@ -3,7 +3,7 @@ from unittest import mock
 import pytest
 import torch
 
-from sinksparse_plugin.ops.attention import attend_projections
+from sinksparse_plugin.ops.attention import attend, attend_projections
 from sinksparse_plugin.ops.block_mask import BlockMask
 from sinksparse_plugin.ops.pattern import Pattern
 from sinksparse_plugin.ops.projections import Projections
@@ -31,7 +31,7 @@ def launch_all(capability):
     ):
         attend_projections(given, torch.arange(1000), mask, pattern, 40, is_real[:, -40:], "triton")
         others = pattern.model_copy(update={"compensation": "paper", "int8_qk": True})
-        attention.hybrid_attention_triton(*[q.half()] * 3, mask, others, 0, is_real)
+        attend(*[q.half()] * 3, mask, others, 0, is_real, "triton")
     mass.block_sums_triton(q, q, is_real, 128, 1000)
     error.block_error_triton(q[:, :, :128], q, q, torch.empty(1, 128), is_real, 1000, 128, 32, True, 4.0)
 

@@ -107,7 +107,7 @@ def test_logits_far_from_those_of_a_querys_neighbours_are_repaired(shift, block_
     k[:, :, :block_size, 0] += shift
     mask = ~torch.eye(math.ceil(280 / block_size), dtype=torch.bool, device=DEVICE).expand(1, 2, -1, -1)
     pattern = Pattern(block_size=block_size, group_size=16, compensation="none")
-    found = hybrid_attention_triton(q, k, v, BlockMask(pack_bits(mask)), pattern, 20, None).transpose(1, 2)
+    found = hybrid_attention_triton(q, k, v, BlockMask(pack_bits(mask)), pattern, 20, None, None, None).transpose(1, 2)
     exact = single_softmax(q.double(), k.double(), v.double(), mask, block_size, 16, "none", 20)
     assert error(found, exact) < (4e-3 if ON_GPU else 1e-4)
 

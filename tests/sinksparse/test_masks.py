@@ -1,10 +1,28 @@
+import warnings
+from pathlib import Path
+
 import pytest
 import torch
+from diffusers import WanTransformer3DModel
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import sinksparse_plugin as sinksparse
+from sinksparse_plugin.commands.inspect import print_masks
+from sinksparse_plugin.ops.bits import unpack_bits
+from sinksparse_plugin.ops.tiling import tiled_order
+from sparseattn_core.errors import InputError
+from tests.damage import SEEDED, damaged
 from tests.sinksparse.tiny import Wan, calibrated
+
+FILES = Path(__file__).parent.parent / "formats" / "1"  # Every later release must open them. Never make them again.
+
+
+@pytest.fixture(scope="module")
+def stored_model():
+    return WanTransformer3DModel.from_pretrained(FILES / "wan").requires_grad_(False)
 
 
 def test_a_file_holds_all_that_inference_needs(tmp_path):
@@ -37,3 +55,34 @@ def test_damaged_masks_are_refused_on_loading(tmp_path, damage, message):
         save_file(damage(load_file(good)["bits.0"]), bad, file.metadata())
     with pytest.raises(ValueError, match=message):
         sinksparse.Masks.load(bad)
+
+
+def test_masks_of_version_1_mean_what_they_meant(stored_model):
+    masks, expected = sinksparse.Masks.load(FILES / "masks.safetensors"), load_file(FILES / "meaning.safetensors")
+    assert torch.equal(unpack_bits(masks.bits[0], 14), expected["kept"])
+    assert torch.equal(tiled_order((3, 7, 10), 16), expected["order"])
+    with sinksparse.apply(stored_model, masks):
+        torch.testing.assert_close(Wan.call(stored_model)[0, 0], expected["output"], rtol=0, atol=1e-4)
+
+
+def test_statistics_of_version_1_give_the_masks_that_they_gave(stored_model):
+    calibration = sinksparse.Calibration(stored_model, block_size=16)
+    calibration.load_statistics(FILES / "statistics.safetensors")
+    assert torch.equal(calibration.masks(0.4).bits[0], load_file(FILES / "masks.safetensors")["bits.0"])
+
+
+@pytest.mark.parametrize("name", ["masks", "statistics"])
+@SEEDED
+@given(data=st.data())
+def test_a_damaged_file_is_refused_or_works(stored_model, tmp_path_factory, name, data):
+    path = tmp_path_factory.getbasetemp() / "damaged.safetensors"
+    path.write_bytes(data.draw(damaged(FILES / f"{name}.safetensors")))
+    try:
+        if name == "statistics":
+            (calibration := sinksparse.Calibration(stored_model, block_size=16)).load_statistics(path)
+        masks = calibration.masks() if name == "statistics" else sinksparse.Masks.load(path)
+        print_masks(masks, as_json=True)
+        with sinksparse.apply(stored_model, masks), warnings.catch_warnings(action="ignore"):
+            assert Wan.call(stored_model).isfinite().all()
+    except InputError:
+        pass

@@ -1,17 +1,22 @@
 """The index's upkeep: an aged row joins its nearest cluster, and now and then the member lists move apart."""
 
+from typing import TYPE_CHECKING
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from openattn_plugin.kernels import constants
 from openattn_plugin.kernels.flat.shapes import CLUSTER_RANK, CODE_RANK
 from openattn_plugin.kernels.shapes import load_layout, padded
-from openattn_plugin.ops.flat.codebook import CODE_LIMIT, FlatCodebook
-from openattn_plugin.ops.flat.index import FlatIndex
-from openattn_plugin.ops.storage import Storage
 
-_CODE_LIMIT = tl.constexpr(CODE_LIMIT)
+if TYPE_CHECKING:
+    from openattn_plugin.ops.flat.codebook import FlatCodebook
+    from openattn_plugin.ops.flat.index import FlatIndex
+    from openattn_plugin.ops.storage import Storage
+
+_CODE_LIMIT = tl.constexpr(constants.FLAT_CODE_LIMIT)
 
 
 @triton.jit
@@ -61,7 +66,7 @@ def _join_kernel(
             tl.store(codes + row * CODE_RANK + digit, tl.minimum(tl.maximum(code, -_CODE_LIMIT), _CODE_LIMIT))
 
 
-def join_triton(storage: Storage, is_real: Tensor, codebook: FlatCodebook, index: FlatIndex, lag: int) -> None:
+def join_triton(storage: "Storage", is_real: Tensor, codebook: "FlatCodebook", index: "FlatIndex", lag: int) -> None:
     (batch, heads, clusters), (_, kv_heads, capacity, size) = index.counts.shape, storage.keys.shape
     with torch.cuda.device_of(is_real):
         _join_kernel[(batch * heads,)](
@@ -89,7 +94,7 @@ def _move_kernel(members, starts, counts, moved, new_starts, clusters, slots, ne
         tl.store(moved + slot, tl.load(members + slot, slot < count), slot < count)
 
 
-def move_members_triton(index: FlatIndex, starts: Tensor, slots: int) -> Tensor:
+def move_members_triton(index: "FlatIndex", starts: Tensor, slots: int) -> Tensor:
     batch, heads, clusters = index.counts.shape
     moved = index.members.new_empty(batch, heads, slots)
     with torch.cuda.device_of(moved):

@@ -5,20 +5,24 @@ block-diagonal matrix of the query heads' weights, so that every column of the r
 int8 digits. Each tile's best score is kept too, so that the top rows can be found without a second scan.
 """
 
+from typing import TYPE_CHECKING
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from openattn_plugin.kernels import constants
 from openattn_plugin.kernels.flat.join import project
 from openattn_plugin.kernels.flat.shapes import CODE_RANK, NO_SCORE, ROW_TILE, load_query
 from openattn_plugin.kernels.shapes import load_layout
-from openattn_plugin.ops.flat import selection
-from openattn_plugin.ops.flat.codebook import FlatCodebook
-from openattn_plugin.ops.flat.index import FlatIndex
-from openattn_plugin.ops.storage import Storage
 
-_WEIGHT_SUM, _SCORE_SHIFT = tl.constexpr(selection.WEIGHT_SUM), tl.constexpr(selection.SCORE_SHIFT)
+if TYPE_CHECKING:
+    from openattn_plugin.ops.flat.codebook import FlatCodebook
+    from openattn_plugin.ops.flat.index import FlatIndex
+    from openattn_plugin.ops.storage import Storage
+
+_WEIGHT_SUM, _SCORE_SHIFT = tl.constexpr(constants.WEIGHT_SUM), tl.constexpr(constants.SCORE_SHIFT)
 _PROGRAMS = 2048  # Enough to fill any GPU. Beyond that, a program takes several tiles for one load of the weights.
 _LAUNCH = {"num_warps": 4, "num_stages": 3}
 
@@ -58,7 +62,7 @@ def _scan_kernel(
         tl.store(own_bests + tile, tl.max(tl.max(score, 0).reshape(PADDED_GROUP, 4), 1), member < GROUP)
 
 
-def scan(q: Tensor, storage: Storage, codebook: FlatCodebook, index: FlatIndex) -> tuple[Tensor, Tensor]:
+def scan(q: Tensor, storage: "Storage", codebook: "FlatCodebook", index: "FlatIndex") -> tuple[Tensor, Tensor]:
     """int16 scores (batch, heads, capacity) and the best of each tile. Tiles past the length are left unwritten."""
     (batch, heads, size), (_, kv_heads, capacity, rank) = q.shape, index.codes.shape
     group, tiles = heads // kv_heads, capacity // ROW_TILE.value

@@ -3,13 +3,12 @@
 import triton
 import triton.language as tl
 
-from openattn_plugin.ops import settings, storage
-from openattn_plugin.ops.flat import allocation, selection
+from openattn_plugin.kernels import constants
 
-NO_ERROR = tl.constexpr(allocation.NO_ERROR)
-NO_SCORE = tl.constexpr(selection.NO_SCORE)
-ROW_TILE = tl.constexpr(storage.ROW_TILE)
-TOP_SLOTS = tl.constexpr(settings.MAX_TOP_ROWS)
+NO_ERROR = tl.constexpr(constants.NO_ERROR)
+NO_SCORE = tl.constexpr(constants.NO_SCORE)
+ROW_TILE = tl.constexpr(constants.ROW_TILE)
+TOP_SLOTS = tl.constexpr(constants.MAX_TOP_ROWS)
 CLUSTER_RANK, CODE_RANK = tl.constexpr(16), tl.constexpr(32)
 
 

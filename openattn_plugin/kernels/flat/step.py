@@ -1,5 +1,7 @@
 """The launches of one decode step. No grid or argument depends on the length, so a CUDA graph can replay them."""
 
+from typing import TYPE_CHECKING
+
 import torch
 import triton
 from torch import Tensor
@@ -12,9 +14,11 @@ from openattn_plugin.kernels.flat.quotas import quotas_kernel
 from openattn_plugin.kernels.flat.scan import scan
 from openattn_plugin.kernels.flat.shapes import TOP_SLOTS
 from openattn_plugin.kernels.shapes import padded
-from openattn_plugin.ops.flat.codebook import FlatCodebook
-from openattn_plugin.ops.flat.index import FlatIndex
-from openattn_plugin.ops.storage import Storage
+
+if TYPE_CHECKING:
+    from openattn_plugin.ops.flat.codebook import FlatCodebook
+    from openattn_plugin.ops.flat.index import FlatIndex
+    from openattn_plugin.ops.storage import Storage
 
 # The fastest on an H200 at Llama-3.1-8B's shape, where a head opens some 25 clusters of some 700 rows.
 _BEST_ROWS_PROGRAMS = 32
@@ -25,10 +29,10 @@ _GATHER = {"TILE": 64, "num_warps": 2}
 def step_triton(
     q: Tensor,
     scale: float,
-    storage: Storage,
+    storage: "Storage",
     is_real: Tensor,
-    codebook: FlatCodebook,
-    index: FlatIndex,
+    codebook: "FlatCodebook",
+    index: "FlatIndex",
     usage: Tensor,
     proxies: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:

@@ -5,13 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from openattn_plugin.kernels import constants
 from openattn_plugin.kernels.shapes import load_rows
 from openattn_plugin.kernels.two_level.records import FILL_BITS, PAGE_ROWS, STRAYS, encode_gaps
-from openattn_plugin.ops.two_level import codebook
 
-_DIRECTIONS = tl.constexpr(codebook.DIRECTIONS)
+_DIRECTIONS = tl.constexpr(constants.DIRECTIONS)
 _ROWS, _CLUSTERS, _SUMMED_ROWS = tl.constexpr(64), tl.constexpr(64), tl.constexpr(1024)
-_MOST_PARTS = tl.constexpr(codebook.SAMPLE_ROWS // _SUMMED_ROWS.value)
+_MOST_PARTS = tl.constexpr(constants.SAMPLE_ROWS // _SUMMED_ROWS.value)
 
 
 @triton.jit

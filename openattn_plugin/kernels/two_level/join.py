@@ -1,5 +1,7 @@
 """An aged row joins the newest stretch. Bound by latency. A program does one head."""
 
+from typing import TYPE_CHECKING
+
 import torch
 import triton
 import triton.language as tl
@@ -15,11 +17,13 @@ from openattn_plugin.kernels.two_level.records import (
     encode_gaps,
     reverse_bits,
 )
-from openattn_plugin.ops.index import Rows
-from openattn_plugin.ops.two_level.index import PagedIndex
+
+if TYPE_CHECKING:
+    from openattn_plugin.ops.index import Rows
+    from openattn_plugin.ops.two_level.index import PagedIndex
 
 
-def joined_tensors(rows: Rows, index: PagedIndex) -> tuple[Tensor, ...]:
+def joined_tensors(rows: "Rows", index: "PagedIndex") -> tuple[Tensor, ...]:
     storage, is_real, codebook = rows
     return (
         storage.keys, storage.values, storage.device_length, is_real, codebook.weights, index.stretches, index.counts,
@@ -77,7 +81,7 @@ def _join_page_kernel(
     join_row(tensors, layouts, tl.program_id(0).to(tl.int64), lag, capacity, real_stride, clusters, pool, HEADS, SIZE)
 
 
-def join_triton(rows: Rows, index: PagedIndex, lag: int) -> None:
+def join_triton(rows: "Rows", index: "PagedIndex", lag: int) -> None:
     (batch, heads, capacity, size), clusters = rows.storage.keys.shape, index.counts.shape[-1]
     with torch.cuda.device_of(rows.is_real):
         _join_page_kernel[(batch * heads,)](

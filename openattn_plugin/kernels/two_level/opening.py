@@ -7,6 +7,7 @@ so it knows where their pages go in the list without hearing from the others.
 import triton
 import triton.language as tl
 
+from openattn_plugin.kernels import constants
 from openattn_plugin.kernels.chaining import wait_for_previous
 from openattn_plugin.kernels.parts import NO_LOGIT
 from openattn_plugin.kernels.shapes import MILLION, load_layout
@@ -29,9 +30,8 @@ from openattn_plugin.kernels.two_level.records import (
     term_places,
 )
 from openattn_plugin.kernels.two_level.summaries import CLUSTER_TILE
-from openattn_plugin.ops.two_level import selection
 
-_LEAST_SPREAD = tl.constexpr(selection.LEAST_SPREAD)
+_LEAST_SPREAD = tl.constexpr(constants.LEAST_SPREAD)
 _PAGES, _MOST_PARTS = tl.constexpr(64), tl.constexpr(16)
 
 

@@ -3,11 +3,11 @@
 import triton
 import triton.language as tl
 
-from openattn_plugin.ops.two_level import codebook, pages, selection
+from openattn_plugin.kernels import constants
 
-PAGE_BITS, PAGE_ROWS = tl.constexpr(pages.PAGE_BITS), tl.constexpr(pages.PAGE_ROWS)
-FILL_BITS, NO_SCORE = tl.constexpr(pages.FILL_BITS), tl.constexpr(selection.NO_SCORE)
-STRAYS, CODE_LIMIT = tl.constexpr(codebook.STRAYS), tl.constexpr(codebook.CODE_LIMIT)
+PAGE_BITS, PAGE_ROWS = tl.constexpr(constants.PAGE_BITS), tl.constexpr(constants.PAGE_ROWS)
+FILL_BITS, NO_SCORE = tl.constexpr(constants.FILL_BITS), tl.constexpr(constants.NO_SCORE)
+STRAYS, CODE_LIMIT = tl.constexpr(constants.STRAYS), tl.constexpr(constants.CODE_LIMIT)
 RECORD_BITS = tl.constexpr(15)  # An entry of the list of opened pages is the page, shifted by this, plus its record.
 _FILL_MASK, _CLUSTER_MASK = (tl.constexpr(2**bits.value - 1) for bits in (FILL_BITS, RECORD_BITS - FILL_BITS))
 

@@ -1,6 +1,6 @@
 """The launches of one decode step. No grid or argument depends on the length, so a CUDA graph can replay them."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import triton
@@ -16,9 +16,11 @@ from openattn_plugin.kernels.two_level.reading import read_kernel
 from openattn_plugin.kernels.two_level.records import PLAN_SIZE, TERMS
 from openattn_plugin.kernels.two_level.scan import scan_pages_kernel
 from openattn_plugin.kernels.two_level.summaries import CLUSTER_TILE, summaries_kernel
-from openattn_plugin.ops.index import Rows
-from openattn_plugin.ops.settings import Settings
-from openattn_plugin.ops.two_level.index import PagedIndex
+
+if TYPE_CHECKING:
+    from openattn_plugin.ops.index import Rows
+    from openattn_plugin.ops.settings import Settings
+    from openattn_plugin.ops.two_level.index import PagedIndex
 
 # The fastest on an H200 at Llama-3.1-8B's shape. Each fits the shared memory of every card since Ampere.
 _SUMMARIES = {"num_warps": 4, "maxnreg": 96}
@@ -38,10 +40,10 @@ class Choice(NamedTuple):
 def step_triton(
     q: Tensor,
     scale: float,
-    rows: Rows,
-    index: PagedIndex,
+    rows: "Rows",
+    index: "PagedIndex",
     usage: Tensor,
-    settings: Settings,
+    settings: "Settings",
     new_row: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Choice]:
     """Given a new key and value, it appends them first, and leaves the index ready for the step after."""

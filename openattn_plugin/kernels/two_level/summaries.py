@@ -7,6 +7,7 @@ queries for the scan. Each other one takes a tile of clusters: their logits, and
 import triton
 import triton.language as tl
 
+from openattn_plugin.kernels import constants
 from openattn_plugin.kernels.chaining import wait_for_previous
 from openattn_plugin.kernels.parts import (
     NO_LOGIT,
@@ -33,11 +34,10 @@ from openattn_plugin.kernels.two_level.records import (
     logit_places,
     term_places,
 )
-from openattn_plugin.ops.two_level import selection
 
 CLUSTER_TILE = tl.constexpr(32)
 _EDGE_TILE = tl.constexpr(32)
-_QUERY_LIMIT = tl.constexpr(selection.QUERY_LIMIT)
+_QUERY_LIMIT = tl.constexpr(constants.QUERY_LIMIT)
 
 
 @triton.jit

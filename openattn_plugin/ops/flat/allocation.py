@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-NO_ERROR = -1e30  # The log of ε = 0. It is finite, so that clusters which all have it weigh the same.
+from openattn_plugin.kernels.constants import NO_ERROR
 
 
 def error_gate(q: Tensor, counts: Tensor, key_sums: Tensor, square_sums: Tensor) -> Tensor:

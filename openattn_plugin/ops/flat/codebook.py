@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from openattn_plugin.kernels.constants import FLAT_CODE_LIMIT
 from openattn_plugin.ops.clustering import fit_centroids
 from openattn_plugin.ops.codebook import Codebook, Shapes, most_clusters
 from openattn_plugin.ops.layout import Layout
@@ -12,8 +13,6 @@ from openattn_plugin.ops.settings import Settings
 from openattn_plugin.ops.state import wide
 from openattn_plugin.ops.subspace import leading_eigenpairs
 from sparseattn_core.backends import Backend
-
-CODE_LIMIT = 127
 
 
 @dataclass
@@ -40,7 +39,7 @@ class FlatCodebook(Codebook):
             "code_step": (batch, kv_heads, code_rank),
         }
 
-    def _scales(self) -> Tensor:
+    def scales(self) -> Tensor:
         return self.code_step
 
     def _fit_sequence(
@@ -66,7 +65,7 @@ class FlatCodebook(Codebook):
         self.basis[sequence] = vectors[heads:, :, :code_rank]
         lowest, highest = (self.basis[sequence].mT @ keys.mT).aminmax(dim=-1)
         self.code_offset[sequence] = (lowest + highest) / 2
-        self.code_step[sequence] = ((highest - lowest) / (2 * CODE_LIMIT)).clamp(min=1e-12)
+        self.code_step[sequence] = ((highest - lowest) / (2 * FLAT_CODE_LIMIT)).clamp(min=1e-12)
 
     def points(self, sequence: int, keys: Tensor) -> Tensor:
         """Keys (KV heads, rows, head size) in each query head's geometry: (heads, rows, cluster rank)."""
@@ -77,4 +76,5 @@ class FlatCodebook(Codebook):
     def codes(self, sequences: int | slice, keys: Tensor) -> Tensor:
         """int8 (..., KV heads, rows, code rank). A later key beyond the fitted range is clipped."""
         offset, step = self.code_offset[sequences].unsqueeze(-2), self.code_step[sequences].unsqueeze(-2)
-        return ((keys @ self.basis[sequences] - offset) / step).round_().clamp_(-CODE_LIMIT, CODE_LIMIT).to(torch.int8)
+        digits = ((keys @ self.basis[sequences] - offset) / step).round_()
+        return digits.clamp_(-FLAT_CODE_LIMIT, FLAT_CODE_LIMIT).to(torch.int8)

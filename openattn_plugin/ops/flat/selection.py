@@ -5,21 +5,15 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from openattn_plugin.kernels.constants import MAX_TOP_ROWS, NO_SCORE, SCORE_SHIFT, WEIGHT_SUM
 from openattn_plugin.ops.flat.allocation import error_gate, water_fill
 from openattn_plugin.ops.flat.codebook import FlatCodebook
 from openattn_plugin.ops.gathering import Selection, gather_rows, sum_by_owner
 from openattn_plugin.ops.index import Rows
-from openattn_plugin.ops.settings import MAX_TOP_ROWS
 from openattn_plugin.ops.usage import add_usage
 
 if TYPE_CHECKING:
     from openattn_plugin.ops.flat.index import FlatIndex
-
-# A query's weights sum to this in magnitude, so that a score, less five bits, fits in 16. Its steps are then some
-# twenty times finer than the codes' own rounding, and integers rank alike on every device.
-WEIGHT_SUM = 8192
-SCORE_SHIFT = 5
-NO_SCORE = -(2**15)
 
 
 def scan_codes(q: Tensor, codebook: FlatCodebook, codes: Tensor) -> Tensor:

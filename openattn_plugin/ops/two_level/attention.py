@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from openattn_plugin.kernels.constants import FILL_BITS, PAGE_ROWS
 from openattn_plugin.ops.gathering import gather_rows
 from openattn_plugin.ops.index import Rows
 from openattn_plugin.ops.settings import Settings
 from openattn_plugin.ops.state import wide
-from openattn_plugin.ops.two_level.pages import FILL_BITS, PAGE_ROWS, page_records
+from openattn_plugin.ops.two_level.pages import page_records
 from openattn_plugin.ops.two_level.selection import best_rows, open_clusters, scan_pages
 from openattn_plugin.ops.usage import add_usage
 

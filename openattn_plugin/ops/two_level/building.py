@@ -6,14 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from openattn_plugin.ops.clustering import chunk_rows
+from openattn_plugin.kernels.constants import FILL_BITS, PAGE_ROWS, STRAYS
 from openattn_plugin.ops.gathering import gather_rows
 from openattn_plugin.ops.index import Rows
 from openattn_plugin.ops.layout import Layout
-from openattn_plugin.ops.two_level.codebook import STRAYS, encode
-from openattn_plugin.ops.two_level.pages import FILL_BITS, PAGE_ROWS, rank_in_page
+from openattn_plugin.ops.two_level.codebook import encode
+from openattn_plugin.ops.two_level.pages import rank_in_page
 from openattn_plugin.ops.two_level.stretches import Stretches, divide_members, start_centre
 from sparseattn_core.backends import Backend
+from sparseattn_core.devices import chunk_rows
 
 
 def label_members(

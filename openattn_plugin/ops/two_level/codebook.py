@@ -7,22 +7,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from openattn_plugin.ops.clustering import chunk_rows, evenly_spaced, fit_centroids, nearest, sum_by_label
+from openattn_plugin.kernels.constants import CODE_LIMIT, DIRECTIONS, SAMPLE_ROWS, STRAYS
+from openattn_plugin.ops.clustering import evenly_spaced, fit_centroids, nearest, sum_by_label
 from openattn_plugin.ops.codebook import Codebook, Shapes, most_clusters
 from openattn_plugin.ops.layout import Layout
 from openattn_plugin.ops.settings import Settings
 from openattn_plugin.ops.state import wide
 from openattn_plugin.ops.subspace import leading_eigenpairs
 from sparseattn_core.backends import Backend
+from sparseattn_core.devices import chunk_rows
 
-# A cluster's variance says nothing of one odd row in it, and odd rows are often those that queries look for. So a row
-# beyond its cluster's reach goes to this one, which is always opened.
-STRAYS = 0
-CODE_LIMIT = 7.5  # A coordinate is one of the 16 values from -7.5 to 7.5, times its row's step.
-DIRECTIONS = 4
 _REACH = 1.75  # Times the mean squared distance of a cluster's rows.
 _LEAST_WEIGHT = 0.01
-SAMPLE_ROWS = 16_384  # Over 70 for each cluster.
 
 
 @dataclass
@@ -42,7 +38,7 @@ class SharedCodebook(Codebook):
         metric = {"weights": (batch, kv_heads, size), "directions": (batch, kv_heads, size, min(DIRECTIONS, size))}
         return {**metric, "centres": (*clusters, size), "reaches": clusters}
 
-    def _scales(self) -> Tensor:
+    def scales(self) -> Tensor:
         return self.weights
 
     def label(self, sequence: int, keys: Tensor, rows: Tensor, clusters: int, backend: Backend) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from openattn_plugin.kernels.constants import PAGE_ROWS
 from openattn_plugin.ops.clustering import group_members
 from openattn_plugin.ops.index import Index, Rows
 from openattn_plugin.ops.layout import Layout
@@ -15,7 +16,7 @@ from openattn_plugin.ops.state import lasting
 from openattn_plugin.ops.two_level.attention import attend_torch
 from openattn_plugin.ops.two_level.building import encode_pages, label_members, place_members
 from openattn_plugin.ops.two_level.codebook import encode
-from openattn_plugin.ops.two_level.pages import PAGE_ROWS, count_strata, page_records, place_in_page
+from openattn_plugin.ops.two_level.pages import count_strata, page_records, place_in_page
 from openattn_plugin.ops.two_level.stretches import Stretches
 from openattn_plugin.ops.usage import Heads
 from sparseattn_core.backends import Backend

@@ -7,11 +7,9 @@ of the exact rows. Strata then need nothing from each other, and a kernel's prog
 import torch
 from torch import Tensor
 
-from openattn_plugin.ops.layout import MILLION, Layout
+from openattn_plugin.kernels.constants import FILL_BITS, MILLION, PAGE_ROWS
+from openattn_plugin.ops.layout import Layout
 
-PAGE_BITS = 6
-PAGE_ROWS = 2**PAGE_BITS
-FILL_BITS = PAGE_BITS + 1  # A page's record is its cluster, shifted by this, plus the rows in it.
 _MOST_STRATA = 32
 _STRATUM_ROWS = 4096
 _STRATUM_ALLOWANCE = 40  # With fewer rows to choose, a stratum's best would stray too far from the head's.

@@ -10,17 +10,21 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from openattn_plugin.kernels.constants import (
+    CODE_LIMIT,
+    FILL_BITS,
+    LEAST_SPREAD,
+    NO_SCORE,
+    PAGE_ROWS,
+    QUERY_LIMIT,
+    STRAYS,
+)
 from openattn_plugin.ops.gathering import Selection
 from openattn_plugin.ops.settings import Settings
-from openattn_plugin.ops.two_level.codebook import CODE_LIMIT, STRAYS
-from openattn_plugin.ops.two_level.pages import FILL_BITS, PAGE_ROWS, is_filled
+from openattn_plugin.ops.two_level.pages import is_filled
 
 if TYPE_CHECKING:
     from openattn_plugin.ops.two_level.index import PagedIndex
-
-LEAST_SPREAD = 0.1  # In nats. Added to every cluster's, for the rows that its variance doesn't describe.
-QUERY_LIMIT = 127  # The scan's queries are int8.
-NO_SCORE = -(2**15)
 
 
 def open_clusters(

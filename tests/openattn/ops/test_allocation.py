@@ -5,7 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from openattn_plugin.ops.flat.allocation import NO_ERROR, error_gate, water_fill
+from openattn_plugin.kernels.constants import NO_ERROR
+from openattn_plugin.ops.flat.allocation import error_gate, water_fill
 from openattn_plugin.ops.layout import READ_ALL, choose_layout
 from openattn_plugin.ops.settings import Settings
 

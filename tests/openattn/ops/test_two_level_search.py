@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from openattn_plugin import Settings
+from openattn_plugin.kernels.constants import PAGE_ROWS, STRAYS
 from openattn_plugin.ops.layout import READ_ALL, choose_layout
 from openattn_plugin.ops.two_level.attention import attend_torch
-from openattn_plugin.ops.two_level.codebook import STRAYS
-from openattn_plugin.ops.two_level.pages import PAGE_ROWS, count_strata, place_in_page
+from openattn_plugin.ops.two_level.pages import count_strata, place_in_page
 from openattn_plugin.ops.two_level.selection import open_clusters
 from openattn_plugin.ops.usage import new_usage
 from tests.openattn.paged import assert_pages_are_true_to_their_rows, decoded_keys, members, with_mean_logits
