@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test lint vbench
+.PHONY: demo test lint sanitize vbench
 
 demo: $(INSTALLED)
 	$(BIN)/sinksparse demo --force
@@ -15,6 +15,10 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# It needs a GPU, and compute-sanitizer from the CUDA toolkit. With no caching, each tensor is an allocation of its own.
+sanitize: $(INSTALLED)
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --padding 4096 $(BIN)/python -m tests.ragged_launches
 
 # VBench pins libraries that this project can't use, so it gets an environment of its own, of about 7 GB.
 vbench:

@@ -109,6 +109,18 @@ class OpenAttentionCache(Cache):
         self.forget_clusters()
         self.batch_select_indices(sequences.repeat_interleave(copies))
 
+    def rewind_by_length(self, length: int, sequences: int) -> None:
+        """For an input that leaves the cached tokens out. Sequences that are then all alike can be any number."""
+        if length < self._fixed_tokens():
+            raise MismatchError(
+                f"attention_mask covers {length} tokens before the input, and the indexed document has "
+                f"{self.document_tokens}. Give a mask of the document and the question."
+            )
+        self.truncate(length)
+        self.forget_clusters()
+        if len(held := self.token_ids) != sequences and (held == held[:1]).all():
+            self.batch_select_indices(torch.zeros(sequences, dtype=torch.int64))
+
     def _fixed_tokens(self) -> int:
         return self.document_tokens - min(_LOOSE_TOKENS, self.document_tokens // 2)
 
@@ -156,6 +168,7 @@ class OpenAttentionCache(Cache):
 
     def save(self, path: str | Path, overwrite: bool = False) -> None:
         """Write the keys, the values and the cluster index."""
+        self.truncate(min((layer.get_seq_length() for layer in self.layers), default=0))  # A call may have failed.
         is_plain = self.custom_mask_start is None and all(layer.has_queries for layer in self.layers)
         if self.fingerprint is None or not is_plain:
             raise InputError("This cache holds no prompt that the plugin has read. Make one with `openattn.index`.")

@@ -1,6 +1,8 @@
 """Stock `generate()` with our cache. It makes its own before any forward hook runs, so it has to be wrapped."""
 
 import math
+import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -12,6 +14,9 @@ from openattn_plugin.replay.obstacles import call_obstacle, device_obstacle
 from openattn_plugin.replay.replayer import Replayer
 from openattn_plugin.steps import Stepper
 from sparseattn_core.errors import InputError
+
+# Threads that ask about one index take turns. The lock isn't the cache's own, so that the cache can be copied.
+_TURNS: weakref.WeakKeyDictionary[OpenAttentionCache, Any] = weakref.WeakKeyDictionary()
 
 
 def generate_with_cache(generate: Callable[..., Any], stepper: Stepper, *args: Any, **kwargs: Any) -> Any:
@@ -28,17 +33,21 @@ def generate_with_cache(generate: Callable[..., Any], stepper: Stepper, *args: A
     if not isinstance(cache, OpenAttentionCache):
         return generate(*args, **kwargs)
 
-    stepper.adopt(cache)
-    cache.require_same_adapters(stepper.adapter)
-    input_tokens = _rewind(cache, keywords, copies=max(option("num_beams") or 1, option("num_return_sequences") or 1))
+    copies = max(option("num_beams") or 1, option("num_return_sequences") or 1)
     kwargs = {name: value for name, value in kwargs.items() if name not in CACHE_KEYWORDS}
     kwargs[stepper.adapter.cache_keyword] = cache
     if option("use_cache") is False:  # As many fine-tunes are saved. Each step would append the whole input again.
         kwargs["use_cache"] = True
-    if option("prefill_chunk_size") and cache.get_seq_length() and stepper.adapter.cache_keyword != "cache":
-        kwargs["prefill_chunk_size"] = input_tokens  # Older releases cut the cached tokens into chunks too.
-    with _answering(stepper, cache, input_tokens, option):
-        return generate(*args, **kwargs)
+    if option("cache_implementation") is not None:  # Likewise. A cache that is given comes first.
+        kwargs["cache_implementation"] = None
+    with _TURNS.setdefault(cache, threading.RLock()):
+        stepper.adopt(cache)
+        cache.require_same_adapters(stepper.adapter)
+        input_tokens = _rewind(cache, keywords, copies)
+        if option("prefill_chunk_size") and cache.get_seq_length() and stepper.adapter.cache_keyword != "cache":
+            kwargs["prefill_chunk_size"] = input_tokens  # Older releases cut the cached tokens into chunks too.
+        with _answering(stepper, cache, input_tokens, option):
+            return generate(*args, **kwargs)
 
 
 @contextmanager
@@ -71,8 +80,7 @@ def _rewind(cache: OpenAttentionCache, keywords: dict[str, Any], copies: int) ->
     length = token_ids.shape[1] if mask is None else mask.shape[1]
     if cache.get_seq_length():
         if length > token_ids.shape[1]:  # With a longer mask, transformers takes the ids for the new tokens alone.
-            cache.truncate(length - token_ids.shape[1])
-            cache.forget_clusters()
+            cache.rewind_by_length(length - token_ids.shape[1], len(token_ids) * copies)
         else:
             cache.rewind_to(token_ids, mask, copies)
     return length

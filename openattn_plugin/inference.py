@@ -44,11 +44,9 @@ class _Patch:
         if hasattr(adapter.model, "generate"):
             self._undo.callback(wrap_method(adapter.model, "generate", self._generate))
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Patch":
-        """No run could end on a copy of the model, so the copy is stock."""
-        idle = object.__new__(_Patch)
-        idle.steppers = []
-        return idle
+    def __getstate__(self) -> dict[str, Any]:
+        """No run could end on a copy or a pickle of the model, so that is stock."""
+        return {"steppers": []}
 
     @torch.compiler.disable
     def _before_forward(self, decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:

@@ -15,6 +15,7 @@ from openattn_plugin.ops.settings import Settings
 from openattn_plugin.ops.state import lasting
 from openattn_plugin.ops.storage import Storage
 from sparseattn_core.backends import Backend
+from sparseattn_core.errors import MismatchError
 
 
 class Plan(NamedTuple):
@@ -68,6 +69,11 @@ class OpenAttentionLayer(CacheLayerMixin):
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         if not self.get_seq_length():
             self.lazy_initialization(key_states, value_states)
+        if key_states.dtype != self.dtype and not torch.is_autocast_enabled(self.device.type):
+            raise MismatchError(
+                f"The cache holds {self.dtype}, and the model now computes in {key_states.dtype}. "
+                "Save the cache and load it again, which converts it."
+            )
         _, first = self.get_mask_sizes(0)
         self.storage.append(key_states, value_states)
         keys, values = (

@@ -7,7 +7,7 @@ from torch import Tensor
 from openattn_plugin.ops.storage import capacity_for
 from sparseattn_core.errors import InputError
 
-UNKNOWN_TOKEN = -1  # Of a row that came as an embedding, or outside `apply`. It matches no input.
+UNKNOWN_TOKEN = -1  # Of a row that came as an embedding, or outside `apply`. As in stock, any input matches it.
 
 
 class Ledger:
@@ -68,7 +68,7 @@ class Ledger:
         """(input sequences, cached sequences): how many first tokens, and their padding, each pair has in common."""
         length = min(self.length, token_ids.shape[1])
         own_ids, is_real = self.token_ids[:, :length], self.is_real[:, :length]
-        is_same = token_ids[:, None, :length].to(own_ids) == own_ids
+        is_same = (token_ids[:, None, :length].to(own_ids) == own_ids) | (own_ids == UNKNOWN_TOKEN)
         if mask is not None:
             is_same &= mask[:, None, :length].to(is_real) == is_real
         return is_same.cumprod(-1).sum(-1)

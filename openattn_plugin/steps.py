@@ -1,4 +1,4 @@
-"""Deciding, before each forward call, whether its attention is sparse, and running it if so."""
+"""Deciding, before each forward call, whether its attention is sparse, and whether it is replayed."""
 
 import warnings
 from collections.abc import Callable
@@ -7,14 +7,14 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from openattn_plugin.adapter import CACHE_KEYWORDS, Adapter
 from openattn_plugin.automatic import fit_next_layer, reason_to_stay_dense
 from openattn_plugin.cache import OpenAttentionCache
 from openattn_plugin.geometry import Geometry
-from openattn_plugin.layer import Context, OpenAttentionLayer
+from openattn_plugin.layer import Context
+from openattn_plugin.layer_steps import Step, dense_step, prefill_step, sparse_step
 from openattn_plugin.ledger import UNKNOWN_TOKEN
 from openattn_plugin.ops.layout import READ_ALL
 from openattn_plugin.ops.settings import Settings
@@ -23,12 +23,9 @@ from openattn_plugin.replay.replayer import Replayer
 from openattn_plugin.report import Tally
 from openattn_plugin.routing import STEP_KEYWORD
 from sparseattn_core.backends import Backend, choose_backend
-from sparseattn_core.errors import UnsupportedError
 from sparseattn_core.fingerprint import Fingerprint
 
 FORWARD_KEYWORD = "openattn_forward"  # The forward hook passes what may stand in for the whole decoder by this name.
-
-Step = Callable[[int, Tensor, dict[str, Any]], Tensor | None]  # A layer's output, or None for stock attention.
 
 
 @dataclass(eq=False)
@@ -58,7 +55,9 @@ class Stepper:
             step = self._record(cache, keywords)
         else:
             step = partial(
-                self._dense, "no cache is used" if cache is None else f"the cache is a {type(cache).__name__}"
+                dense_step,
+                self.tally,
+                "no cache is used" if cache is None else f"the cache is a {type(cache).__name__}",
             )
         return {**keywords, self.adapter.cache_keyword: cache, STEP_KEYWORD: step}
 
@@ -67,7 +66,7 @@ class Stepper:
         token_ids, embeddings, mask = map(keywords.get, ("input_ids", "inputs_embeds", "attention_mask"))
         if token_ids is None:
             if embeddings is None:
-                return partial(self._dense, "there is no input")
+                return partial(dense_step, self.tally, "there is no input")
             token_ids = embeddings.new_full(embeddings.shape[:2], UNKNOWN_TOKEN, dtype=torch.int64)
         self.adopt(cache)
         if mask is not None and getattr(mask, "ndim", None) != 2:
@@ -85,7 +84,7 @@ class Stepper:
             # A draft's check stays dense: each rejection would have the index built again.
             is_draft = 0 < cache.input_tokens <= cache.ledger.length - token_ids.shape[1]
             if not self.sparse_questions or cache.prompt_rows is None or is_draft:
-                return partial(self._prefill, cache)
+                return partial(prefill_step, self.tally, cache, self.adapter.frequencies)
         backend, backend_reason = self.choose_backend(cache)
         eager_reason = self._reason_for_eager(cache, keywords, backend_reason) if is_decoding else "it decodes nothing"
         choice = self._choose_context(cache, keywords, backend, is_replayed=eager_reason is None)
@@ -96,11 +95,11 @@ class Stepper:
         elif is_decoding:
             self.tally.count_step(eager_reason)
         if context is None:
-            return partial(self._dense, str(reason))
+            return partial(dense_step, self.tally, str(reason))
         contexts = [context] if is_decoding else _token_contexts(cache, context, token_ids.shape[1], self.budget)
         if not any(self.adapter.windows):  # The ledger has it, and transformers would wait for the device to read it.
             keywords["attention_mask"] = None
-        return partial(self._sparse, cache, contexts, reason)
+        return partial(sparse_step, self.tally, cache, contexts, reason)
 
     def adopt(self, cache: OpenAttentionCache) -> None:
         """Check that a cache is this model's, and drop the rows of a call that was interrupted between layers."""
@@ -147,7 +146,7 @@ class Stepper:
             return "the budget is 1"
         if cache.custom_mask_start is not None:
             return "the attention mask is a custom one"
-        if keywords.get("output_attentions"):
+        if keywords.get("output_attentions", self.adapter.decoder.config.output_attentions):
             return "the attention weights are asked for"
         context = self.context(cache, backend)
         if self.budget is None and (reason := reason_to_stay_dense(cache, context, is_replayed)):
@@ -191,42 +190,6 @@ class Stepper:
             self.tally.count_sparse(len(cache.layers), context.backend, reason)
         return BaseModelOutputWithPast(hidden, cache)
 
-    def _dense(self, reason: str, layer: int, q: Tensor, kwargs: dict[str, Any]) -> None:
-        self.tally.dense_calls[reason] += 1
-
-    def _prefill(self, cache: OpenAttentionCache, layer: int, q: Tensor, kwargs: dict[str, Any]) -> None:
-        self.tally.dense_calls["prefill"] += 1
-        if cache.prompt_rows is None:
-            cache.layers[layer].observe(q, kwargs["position_ids"], cache.ledger.is_real, self.adapter.frequencies)
-
-    def _sparse(
-        self,
-        cache: OpenAttentionCache,
-        contexts: list[Context],
-        reason: str | None,
-        layer: int,
-        q: Tensor,
-        kwargs: dict[str, Any],
-    ) -> Tensor | None:
-        """(batch, tokens, heads, head size). Each of several tokens sees the storage as if it were the last."""
-        if self.adapter.windows[layer]:
-            self._dense("the layer has a sliding window", layer, q, kwargs)
-            return None
-        own, outs = cache.layers[layer], []
-        first = own.storage.length - len(contexts)
-        for token, context in enumerate(contexts):
-            if len(contexts) > 1:
-                own.storage.resize(first + token + 1)
-            outs.append(self._attend(own, q[:, :, token], kwargs["scaling"], context, reason)[:, None])
-        out = torch.cat(outs, dim=1) if len(outs) > 1 else outs[0]
-        if q.requires_grad:
-            out.requires_grad_().register_hook(_refuse_gradient)
-        return out
-
-    def _attend(self, own: OpenAttentionLayer, q: Tensor, scale: float, context: Context, reason: str | None) -> Tensor:
-        self.tally.count_sparse(1, context.backend, reason)
-        return own.decode(q, scale, context, self.tally.usage_for(q, own.storage.keys))
-
 
 def _token_contexts(cache: OpenAttentionCache, last: Context, tokens: int, budget: float | None) -> list[Context]:
     """What each of the last `tokens` tokens would have had in a step of its own."""
@@ -241,7 +204,3 @@ def _skip_cached_tokens(cache: OpenAttentionCache, keywords: dict[str, Any]) -> 
         for name in ("input_ids", "position_ids"):
             if keywords.get(name) is not None:
                 keywords[name] = keywords[name][:, cache.ledger.length :]
-
-
-def _refuse_gradient(gradient: Tensor) -> None:
-    raise UnsupportedError("A sparse decode step has no gradient. Use budget=1.0, or remove the plugin.")

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from sparseattn_core.errors import ArtifactError, InputError
 from sparseattn_core.outputs import prepare_output, whole_file
+from sparseattn_core.paths import expanded
 from sparseattn_core.schema import Schema
 
 _HUB_FILE = re.compile(r"hf://(?P<repo_id>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<filename>.+)")
@@ -109,7 +110,7 @@ def _local_file(source: str | Path) -> Path:
             return Path(huggingface_hub.hf_hub_download(repo_id, filename, revision=revision))
         except (OSError, ValueError) as error:
             raise ArtifactError(f"Can't fetch {source}: {' '.join(str(error).split())}") from None
-    path = Path(str(source)).expanduser()
+    path = expanded(str(source))
     if not os.path.isfile(path):
         raise ArtifactError(f"There is no file {source}. Give a path, or hf://owner/repo/file for one on the Hub.")
     return path

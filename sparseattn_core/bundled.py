@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from sparseattn_core.errors import InputError
+from sparseattn_core.paths import expanded
 
 
 def bundled_folder(name: str) -> Path:
@@ -14,7 +15,7 @@ def bundled_folder(name: str) -> Path:
 
 def find_file(name_or_path: str | Path, folder: Path, suffix: str) -> Path:
     """The user's file if there is one at that path, or else the bundled file of that name."""
-    path = Path(name_or_path).expanduser()
+    path = expanded(name_or_path)
     if os.path.exists(path) and not path.is_dir():
         return path
     bundled = {file.stem: file for file in sorted(folder.glob(f"*{suffix}"))}

@@ -8,7 +8,9 @@ from typing import Any
 def wrap_method(owner: Any, name: str, wrapper: Callable[..., Any]) -> Callable[[], None]:
     """Pass a method to `wrapper` at each call, and give the function that undoes this."""
     own, method = vars(owner).get(name), getattr(owner, name)
-    setattr(owner, name, wrapped := functools.update_wrapper(functools.partial(wrapper, method), method))
+    # Without the method's own attributes, which can't be pickled.
+    wrapped = functools.update_wrapper(functools.partial(wrapper, method), method, ("__name__", "__doc__"), ())
+    setattr(owner, name, wrapped)
 
     def undo() -> None:
         if vars(owner).get(name) is wrapped:  # Otherwise it has been wrapped again, and ours stays, idle.

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,8 @@ from sparseattn_core.bundled import bundled_folder, find_file
 from sparseattn_core.errors import InputError
 from sparseattn_core.text import MAX_TEXT_BYTES, read_text, require_unicode
 
-_FIELDS = ("prompt", "prompt_en", "prompts", "caption", "text")  # In order of preference.
+_SURE_FIELDS: tuple[str, ...] = ("prompt", "prompt_en", "prompts")  # No prompt would have these between commas.
+_FIELDS = (*_SURE_FIELDS, "caption", "text")  # In order of preference.
 _MOST_LINES, _MOST_PROMPTS, _MOST_CHARACTERS = 2_000_000, 100_000, 1_000_000
 _MOST_LINES_BEFORE_A_HEADER = 100
 _NO_FIELD = f"Name it one of: {', '.join(_FIELDS)}."
@@ -60,9 +62,9 @@ def _parse_json(text: str, path: Path, first_line: int) -> Any:
         raise InputError(f"{path} has a number too long, or lists nested too deeply, to be prompts.") from None
 
 
-def _prompt_position(names: list[str]) -> int | None:
+def _prompt_position(names: list[str], fields: tuple[str, ...] = _FIELDS) -> int | None:
     folded = [name.strip().lower() for name in names]
-    return next((folded.index(field) for field in _FIELDS if field in folded), None)
+    return next((folded.index(field) for field in fields if field in folded), None)
 
 
 def _prompt_of(record: Any, where: str) -> str:
@@ -79,17 +81,27 @@ def _prompt_of(record: Any, where: str) -> str:
 def _table_column(text: str, path: Path) -> list[str]:
     """The cells under the prompt heading. The header row also settles the delimiter, which prompts may contain."""
     csv.field_size_limit(MAX_TEXT_BYTES)
-    lines = io.StringIO(text)
+    lines, fields = io.StringIO(text), _FIELDS
     for header_line, line in enumerate(islice(lines, _MOST_LINES_BEFORE_A_HEADER), 1):
         for delimiter in ",;\t|":
             header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            if (position := _prompt_position(header)) is None:
-                continue
-            rows, cells = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), []
-            for row in rows:
-                if any(cell.strip() for cell in row[len(header) :]):
-                    where = f"{path}, line {header_line + rows.line_num}"
-                    raise InputError(f"{where} has more cells than the header. Quote a prompt that has {delimiter!r}.")
-                cells += row[position : position + 1]
-            return cells
+            if (position := _prompt_position(header, fields)) is not None:
+                rows = _rows(lines, delimiter, len(header), path, header_line)
+                return [row[position] for row in rows if position < len(row)]
+        if line.strip(",;| \t\n") and not line.startswith("sep="):  # A title, or a prompt of a table with no header.
+            fields = _SURE_FIELDS
     raise InputError(f"{path} has no prompt column. {_NO_FIELD}")
+
+
+def _rows(lines: Iterable[str], delimiter: str, width: int, path: Path, lines_before: int) -> Iterator[list[str]]:
+    rows, start = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True), lines_before + 1
+    try:
+        for row in rows:
+            if any(cell.strip() for cell in row[width:]):
+                raise InputError(f"{path}, line {start}, has too many cells. Quote a prompt that has {delimiter!r}.")
+            yield row
+            start = lines_before + rows.line_num + 1
+    except csv.Error:
+        raise InputError(
+            f"{path}, line {start}, has a stray quote. Quote the whole prompt, and double its own."
+        ) from None

@@ -11,6 +11,9 @@ import torch
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
+needs_large_gpu = pytest.mark.skipif(
+    not ON_GPU or torch.cuda.get_device_properties().total_memory < 70e9, reason="needs a CUDA GPU with 80 GB"
+)
 # Triton's interpreter has no bfloat16 arithmetic.
 KERNEL_DTYPES = [torch.float16, pytest.param(torch.bfloat16, marks=needs_gpu)]
 

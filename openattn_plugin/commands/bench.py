@@ -19,6 +19,7 @@ from sparseattn_core.bench import Part, lines, run_parts
 from sparseattn_core.devices import choose_device, choose_dtype, describe
 from sparseattn_core.errors import InputError
 from sparseattn_core.outputs import prepare_output
+from sparseattn_core.paths import expanded
 from sparseattn_core.schema import require_share
 
 Case = tuple[int, int, Settings]  # With the batch and the tokens first.
@@ -36,7 +37,7 @@ def _parse_shape(text: str, budget: float, settings: Settings) -> Case:
 
 def _recording(path: Path | None, device: torch.device) -> Recording:
     if path is not None:
-        if path.expanduser().exists():
+        if expanded(path).exists():
             return Recording.load(path)
         prepare_output(path, overwrite=False)
     chat = Chat(Recipe.load("smollm2-135m", "openattn"), device)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from rich.progress import Progress
+from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from openattn_plugin.adapter import Adapter, require_supported
@@ -45,7 +46,7 @@ class Chat:
     def _load(self, auto_class: Any, **keywords: Any) -> Any:
         try:
             return auto_class.from_pretrained(self._source, trust_remote_code=False, **keywords)
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, SafetensorError) as error:
             raise InputError(f"Can't load {self.recipe.model} as a transformers model: {error}") from None
 
     @cached_property

@@ -10,6 +10,7 @@ from sparseattn_core.cli import say
 from sparseattn_core.devices import choose_device
 from sparseattn_core.errors import InputError
 from sparseattn_core.outputs import prepare_output
+from sparseattn_core.paths import expanded
 from sparseattn_core.text import read_text
 
 
@@ -21,10 +22,10 @@ def read_document(path: Path) -> str:
 
 def run_indexing(recipe: Recipe, document: Path, out: Path, device: str | None, backend: Backend, force: bool) -> None:
     text, keywords = read_document(document), recipe.apply_keywords()
-    prepare_output(out, force)
+    prepare_output(out, force, document)
     chat = Chat(recipe, choose_device(device))
     token_ids = chat.document_ids(text)
     with apply(chat.model, backend=backend, **keywords), chat.showing_prefill(len(token_ids)):
         cache = index(chat.model, token_ids)
     cache.save(out, overwrite=force)
-    say(f"Wrote {out}: {len(token_ids):,} tokens in {out.expanduser().stat().st_size / 1e6:.1f} MB.")
+    say(f"Wrote {out}: {len(token_ids):,} tokens in {expanded(out).stat().st_size / 1e6:.1f} MB.")

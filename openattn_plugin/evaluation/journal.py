@@ -7,6 +7,7 @@ from typing import Any
 
 from sparseattn_core.errors import InputError
 from sparseattn_core.outputs import whole_file
+from sparseattn_core.paths import expanded
 from sparseattn_core.text import read_text
 
 
@@ -14,7 +15,7 @@ class Journal:
     """One file for each measurement, named by a hash of all that it depends on. So none is ever used for another."""
 
     def __init__(self, folder: Path, setup: Any) -> None:
-        self._folder, self._setup = folder.expanduser(), setup
+        self._folder, self._setup = expanded(folder), setup
 
     def _path(self, key: Any) -> Path:
         return self._folder / f"{hashlib.sha256(json.dumps([self._setup, key]).encode()).hexdigest()[:32]}.json"

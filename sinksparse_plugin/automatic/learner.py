@@ -32,6 +32,7 @@ from sinksparse_plugin.settings import Settings
 from sparseattn_core.errors import InputError, UnsupportedError
 from sparseattn_core.outputs import prepare_output
 from sparseattn_core.patching import wrap_method
+from sparseattn_core.paths import expanded
 from sparseattn_core.schema import require_share
 
 # docs/benchmarks.md has what fewer prompts lose, and the errors of good and of bad masks.
@@ -68,13 +69,12 @@ class Learner:
         self._options, self._settings = Options.parse(own, "The options"), Settings.from_preset(**keywords)
         for model, adapter in self._transformers.values():
             self._options.dense_layers_among(len(adapter.layers(model)))
-        self._folder = Path(
-            cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "sinksparse")
-        ).expanduser()
+        self._folder = expanded(cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "sinksparse"))
         prepare_output(self._folder / "any", overwrite=True)
 
         self.tally, self._pipe, self._density, self._undo = Tally(), pipe, density, ExitStack()
         self._latents_shape, self._unsaved, self._is_on = (0,), set[str](), True
+        self._last_masks: dict[str, Masks] = {}  # By key. A large model's take seconds to read and check.
         self._undo.enter_context(handled_by(pipe, lambda name: _Dense(self.tally, _OUTSIDE)))
         self._undo.callback(wrap_method(pipe, "prepare_latents", self._prepare_latents))
         self._undo.callback(wrap_method(pipe, "progress_bar", self._progress_bar))
@@ -86,7 +86,7 @@ class Learner:
         return stopped
 
     def stop(self) -> None:
-        self._is_on = False
+        self._is_on, self._last_masks = False, {}
         self._undo.close()
 
     def _prepare_latents(self, prepare: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -116,7 +116,8 @@ class Learner:
             return self._dense(f"a generation of under {_FEWEST_STEPS} steps makes no masks")
         key = generation_key(self._pipe, self._latents_shape, self._settings, self._density, self._options)
         shelf = Shelf(self._folder, key)
-        if checked := shelf.masks("checked"):
+        if checked := self._last_masks.get(key) or shelf.masks("checked"):
+            self._last_masks = {key: checked}
             return handled_by(self._pipe, sparse_handlers(self._pipe, checked, self._options, self.tally))
         if key in self._unsaved:
             return self._dense("masks could not be made or saved")

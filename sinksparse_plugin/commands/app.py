@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from sparseattn_core import cli
+from sparseattn_core.paths import expanded
 
 app = cli.make_app("Training-free sparse attention for Wan2.1 and Z-Image.")
 
@@ -151,7 +152,7 @@ def evaluate(
     recipe = recipe.with_generation(height, width, frames, steps, guidance)
     dimensions = dimension or list(DIMENSIONS if vbench else ())
     options = {"backend": backend, "int8_qk": int8_qk, "allow_other_weights": allow_other_weights}
-    Evaluation(recipe, found, out.expanduser(), seed, lpips, vbench_env, dimensions, options).run(device, force, json)
+    Evaluation(recipe, found, expanded(out), seed, lpips, vbench_env, dimensions, options).run(device, force, json)
 
 
 @app.command()

@@ -21,6 +21,7 @@ from sparseattn_core.cli import progress_bars, say
 from sparseattn_core.devices import choose_device
 from sparseattn_core.errors import InputError, MismatchError
 from sparseattn_core.outputs import prepare_output
+from sparseattn_core.paths import expanded
 from sparseattn_core.prompts import load_prompts
 
 _DENSITY_STEPS = 32  # A target is searched for among the multiples of 1/32, in five tries.
@@ -39,9 +40,9 @@ def run_calibration(
     )
     if earlier is not None:
         earlier.require_addable(settings, {})
-    prepare_output(out, force or add)
-    checkpoint = (statistics or out.with_name(f"{out.name}.unfinished")).expanduser()
-    if checkpoint.resolve() == out.expanduser().resolve():
+    prepare_output(out, force or add, recipe.prompts, recipe.test_prompts)
+    checkpoint = expanded(statistics or out.with_name(f"{out.name}.unfinished"))
+    if checkpoint.resolve() == expanded(out).resolve():
         raise InputError("--statistics and --out must be two files.")
     prepare_output(checkpoint, overwrite=True)
     finished = _finished_generations(checkpoint, settings, provenance)

@@ -9,6 +9,7 @@ import torch
 import torch.compiler.config
 import transformers
 from rich.progress import Progress
+from safetensors import SafetensorError
 
 from sinksparse_plugin.adapters import adapted_transformers
 from sinksparse_plugin.commands.recipe import Recipe
@@ -84,7 +85,7 @@ def _load_pipeline(recipe: Recipe, device: torch.device) -> Any:
         pipe: Any = diffusers.DiffusionPipeline.from_pretrained(
             SMALL_MODELS.get(recipe.model, recipe.model), dtype=dtypes
         )
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         raise InputError(f"Can't load {recipe.model} as a diffusers pipeline: {error}") from None
     adapted_transformers(pipe)
     if unknown := sorted(recipe.scheduler.keys() - pipe.scheduler.config.keys()):

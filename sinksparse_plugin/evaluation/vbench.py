@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sparseattn_core.errors import InputError
+from sparseattn_core.paths import expanded
 
 # Those that VBench documents for videos of one's own prompts, and the one that needs no download.
 DIMENSIONS = (
@@ -33,7 +34,7 @@ def find_python(environment: Path, dimensions: list[str]) -> Path:
         raise InputError(
             f"VBench has no dimension {unknown[0]!r} for your own videos. Choose from: {', '.join(DIMENSIONS)}."
         )
-    python = environment.expanduser().absolute() / "bin" / "python"
+    python = expanded(environment).absolute() / "bin" / "python"
     if not python.is_file():
         raise InputError(f"There is no environment {environment}. Run `make vbench`, or give yours as --vbench-env.")
     return python

@@ -1,19 +1,20 @@
 """How hybrid attention treats the keys that a mask leaves out."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import PositiveInt, model_validator
+from pydantic import Field, model_validator
 
 from sparseattn_core.schema import Schema
 
 Compensation = Literal["paper", "disjoint", "none"]
+_Size = Annotated[int, Field(gt=0, le=2**16)]
 
 
 class Pattern(Schema):
     """`compensation` pools every key ("paper"), only the keys of blocks left out ("disjoint"), or none."""
 
-    block_size: PositiveInt
-    group_size: PositiveInt
+    block_size: _Size
+    group_size: _Size
     compensation: Compensation
     int8_qk: bool = False  # Queries and keys are multiplied in 8 bits.
 

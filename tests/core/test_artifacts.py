@@ -80,3 +80,5 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
     save_artifact("~/note.safetensors", Note(text="new"), {}, overwrite=False)
     assert load_artifact("~/note.safetensors", Note)[0].text == "new"
     assert list(tmp_path.iterdir()) == [tmp_path / "home"]
+    save_artifact("~draft of a note", Note(text="no user's"), {}, overwrite=False)
+    assert load_artifact(tmp_path / "~draft of a note", Note)[0].text == "no user's"

@@ -8,6 +8,8 @@ PROMPTS = ['a cat, "asleep"; at noon', "雨中的城市", "=1+1 <script>"]
 FILES = {
     "set.txt": "\n\n".join(PROMPTS) + "\n",
     "set.jsonl": "".join(json.dumps({"id": 1, "Prompt": p}, ensure_ascii=False) + "\n\n" for p in PROMPTS),
+    "joined.txt": "\n\ufeff".join(PROMPTS),
+    "titled.csv": 'Table 1\nprompt\n"a cat, ""asleep""; at noon"\n雨中的城市\n=1+1 <script>',
     "set.json": json.dumps(PROMPTS),
     "vbench.JSON": json.dumps([{"prompt_en": p, "dimension": ["color"]} for p in PROMPTS], indent=1),
     "set.csv": 'id,PROMPT\n1,"a cat, ""asleep""; at noon"\n\n2,雨中的城市\n3,=1+1 <script>\n',
@@ -35,6 +37,9 @@ def test_every_format_and_encoding_gives_the_same_prompts(tmp_path, name, encodi
         pytest.param("set.txt", b"a\n" * 100_001, "100,001 prompts, and the limit is 100,000", id="many"),
         pytest.param("set.csv", b"a\n" * 2_000_001, "2,000,001 lines", id="lines"),
         pytest.param("set.txt", b"a" * 1_000_001, "characters in a prompt", id="long"),
+        ("set.csv", b'id,prompt\n1,ok\n2,"a cat\n3,a dog\n', "line 3, has a stray quote"),
+        ("set.tsv", b'id\tprompt\n1\t"OPEN" in neon', "line 2, has a stray quote"),
+        ("set.csv", b"a cat\na sign, text, neon\nfoo,bar", "no prompt column"),
         ("set.csv", b"id,title\n1,x", "no prompt column"),
         ("set.csv", b"prompt\na cat, asleep", "Quote a prompt"),
     ],

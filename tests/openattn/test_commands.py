@@ -1,4 +1,6 @@
 import json
+import os
+import shutil
 
 import pytest
 import torch
@@ -54,6 +56,10 @@ def test_a_special_tokens_name_in_a_users_text_stays_text(chat_model):
         (["index", "--document", "empty.txt", "--out", "i"], "is empty"),
         (["index", "--document", "missing.txt", "--out", "i"], "Can't read"),
         (["index", "--document", "long.txt", "--out", "empty.txt"], "--force"),
+        (["index", "--document", "long.txt", "--out", "./long.txt", "--force"], "an input too"),
+        (["generate", "--prompt", "caf\udce9"], "broken character"),
+        (["calibrate", "--config", "misspelt.yaml", "--out", "g"], "unknown key 'sink_rowz'"),
+        (["calibrate", "--out", "empty.txt/g"], "Can't write"),
         (["calibrate", "--prompts", "empty.txt", "--out", "g"], "no prompts"),
     ],
 )
@@ -61,10 +67,17 @@ def test_bad_input_is_one_line_before_the_weights_load(chat_model, tmp_path, mon
     monkeypatch.chdir(tmp_path)
     (tmp_path / "empty.txt").touch()
     (tmp_path / "long.txt").write_text(TEXT * 5, encoding="utf-8")
+    (tmp_path / "misspelt.yaml").write_text("model: m\nmethod: {sink_rowz: 3}")
     capsys.readouterr()
     assert run_command(main, *arguments, "--model", chat_model) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_truncated_weights_are_one_line(chat_model, tmp_path, capsys):
+    os.truncate(shutil.copytree(chat_model, tmp_path / "model") / "model.safetensors", 1000)
+    assert run_command(main, "generate", "--model", tmp_path / "model", "--prompt", "x") == 1
+    assert capsys.readouterr().err.splitlines()[-1].startswith("Error: Can't load")
 
 
 def test_a_stock_pipeline_decodes_sparsely(chat_model):

@@ -1,5 +1,7 @@
 import copy
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 
 import peft
 import pytest
@@ -8,7 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import openattn_plugin as openattn
-from tests.openattn.tiny import generate, llama, tokens, with_cache
+from tests.openattn.tiny import cache_of, generate, llama, tokens, with_cache
 from tests.support import error
 
 
@@ -222,14 +224,51 @@ def test_an_index_works_in_a_model_that_was_saved_with_the_cache_off(document):
     torch.testing.assert_close(found, generate(model, question), rtol=0, atol=1e-4)
 
 
-def test_rows_of_unknown_tokens_match_no_input(model, document):
-    cache, other, embed = openattn.OpenAttentionCache(), tokens(320), model.model.embed_tokens
+def test_rows_that_came_as_embeddings_are_kept_as_in_stock(model, document):
+    soft, question = model.model.embed_tokens(document) + 0.3, asked(document)
+
+    def answer():
+        return generate(model, question, cache=cache_of(model, model(inputs_embeds=soft)))
+
     with openattn.apply(model, budget=1.0):
-        generate(model, None, cache=cache, inputs_embeds=embed(document))
-        found = generate(model, other, cache=cache)
+        found = answer()
         with pytest.raises(ValueError, match="no inputs_embeds"):
-            generate(model, None, cache=openattn.index(model, document), inputs_embeds=embed(asked(document)))
-    torch.testing.assert_close(found, generate(model, other))
+            generate(model, None, cache=openattn.index(model, document), inputs_embeds=soft)
+    torch.testing.assert_close(found, answer(), rtol=0, atol=1e-4)
+
+
+def test_threads_that_share_an_index_each_get_their_own_answer(model, document):
+    questions = [asked(document, length) for length in range(5, 13)]
+    with openattn.apply(model, budget=0.1), ThreadPoolExecutor(4) as threads:
+        ask = partial(generate, model, cache=openattn.index(model, document))
+        torch.testing.assert_close(list(threads.map(ask, questions)), list(map(ask, questions)), rtol=0, atol=1e-4)
+
+
+def test_an_index_outlives_a_change_of_dtype_that_it_refuses(model, document, tmp_path):
+    with openattn.apply(model, budget=0.1):
+        cache = openattn.index(model, document)
+        with pytest.raises(ValueError, match=r"now computes in torch\.bfloat16"):
+            generate(model.bfloat16(), asked(document), cache=cache)
+        cache.save(tmp_path / "index")
+    assert torch.equal(openattn.OpenAttentionCache.load(tmp_path / "index", model).token_ids, document)
+
+
+def test_an_index_comes_before_the_kind_of_cache_that_a_model_was_saved_with(model, document):
+    model.generation_config.cache_implementation = "static"
+    with openattn.apply(model, budget=0.1) as run:
+        generate(model, asked(document), cache=openattn.index(model, document))
+    assert run.report().sparse_calls == 10
+
+
+def test_new_tokens_alone_follow_beams_and_a_short_mask_cuts_no_document(model, document):
+    question = asked(document)
+    with openattn.apply(model, budget=1.0):
+        cache = openattn.index(model, document)
+        generate(model, question, cache=cache, num_beams=2)
+        with pytest.raises(ValueError, match="covers 80 tokens"):
+            generate(model, question[:, 300:], cache=cache, attention_mask=torch.ones(1, 100))
+        found = generate(model, question[:, 300:], cache=cache, attention_mask=torch.ones_like(question))
+    torch.testing.assert_close(found, generate(model, question), rtol=0, atol=1e-4)
 
 
 def test_new_tokens_alone_with_a_longer_mask_and_padding_before_a_question(model, document):

@@ -1,5 +1,6 @@
 import copy
 import gc
+import pickle
 import weakref
 
 import peft
@@ -238,6 +239,15 @@ def test_the_report_says_why_calls_were_dense(budget, options, reason):
     assert run.report().dense_reasons[reason] >= 10
 
 
+def test_attention_weights_that_the_config_asks_for_are_given():
+    model, text = llama(), tokens(301)
+    model.set_attn_implementation("eager")
+    model.config.output_attentions = True
+    with openattn.apply(model, budget=0.1):
+        output = model(text[:, 300:], **with_cache(model, cache_of(model, model(text[:, :300]))))
+    assert [weights.shape[-1] for weights in output.attentions] == [301, 301]
+
+
 def test_prefill_has_stock_gradients_and_a_sparse_step_refuses_them():
     model, text = llama().requires_grad_(), tokens(301)
     weight = model.model.layers[0].self_attn.k_proj.weight
@@ -270,11 +280,12 @@ def test_bad_input_is_named_and_the_model_is_unchanged(make, options, message):
     assert "generate" not in vars(model)
 
 
-def test_a_copy_of_a_patched_model_is_stock_and_has_its_own_weights():
+@pytest.mark.parametrize("duplicated", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_of_a_patched_model_is_stock_and_has_its_own_weights(duplicated):
     model, prompt = llama(), tokens(300)
     stock = generate(model, prompt)
     with openattn.apply(model, budget=0.1) as run:
-        duplicate = copy.deepcopy(model)
+        duplicate = duplicated(model)
         model.lm_head.weight.zero_()
         assert torch.equal(generate(duplicate, prompt), stock)
     with openattn.apply(duplicate, budget=0.1) as own:

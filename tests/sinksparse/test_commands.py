@@ -63,12 +63,17 @@ def test_a_size_is_added_to_a_file_with_its_settings_and_replaced_only_by_force(
         (["generate", "--model", "nowhere", "--prompt", "x", "--out", "x.mp4"], "--masks"),
         (["generate", *SMALL, "--prompt", "x", "--out", "x.avi", "--dense"], "must end in"),
         (["generate", *SMALL, "--prompt", "x", "--out", "x.mp4", "--masks", "\x1b[2J[/bold]"], r"\x1b[2J[/bold]"),
+        (["calibrate", *SMALL, "--prompts", "one.txt", "--out", "one.txt", "--force"], "an input too"),
+        (["calibrate", "--model", "nowhere", "--out", "empty.txt/m"], "Can't write"),
+        (["calibrate", "--model", "nowhere", "--out", "m", "--density", 0], "density"),
+        (["generate", *SMALL, "--prompt", "caf\udce9", "--out", "x.mp4"], "broken character"),
         (["bench", "--shape", "sdxl"], "no shape"),
     ],
 )
 def test_bad_input_is_one_line(tmp_path, monkeypatch, capsys, arguments, message):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "empty.txt").touch()
+    (tmp_path / "one.txt").write_text("a cat")
     (tmp_path / "misspelt.yaml").write_text("model: nowhere\ngeneration: {hight: 480}")
     assert run_command(main, *arguments) == 1
     (line,) = capsys.readouterr().err.splitlines()
