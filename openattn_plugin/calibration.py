@@ -1,6 +1,7 @@
 """Measuring a model's static query geometry."""
 
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,21 +15,36 @@ from sparseattn_core.errors import InputError
 
 def calibrate(model: Any, prompts: Iterable[Tensor], prompt_set: str = "") -> Geometry:
     """The geometry over `prompts`, each a tensor of token ids. The file records the name `prompt_set`."""
+    if not (last := deque(geometries_so_far(model, prompts, prompt_set, None), maxlen=1)):
+        raise InputError("There are no prompts to calibrate on. Give at least one.")
+    return last[0]
+
+
+def geometries_so_far(
+    model: Any, prompts: Iterable[Tensor], prompt_set: str, earlier: Geometry | None
+) -> Iterator[Geometry]:
+    """The geometry after each prompt, going on from `earlier`."""
     adapter = Adapter(model)
     adapter.require_all_heads("calibrate a geometry")
-    sums, tokens, count = torch.zeros(()), 0, 0
-    with apply(model):
-        for token_ids in prompts:
+    origin = {
+        "fingerprint": adapter.fingerprint(),
+        "model": adapter.model.config.name_or_path,
+        "prompt_set": prompt_set,
+    }
+    mean, tokens, count = torch.zeros(()), 0, 0
+    if earlier is not None:
+        earlier.header.fingerprint.require_same(origin["fingerprint"], earlier.source, "Delete it, to start anew.")
+        mean, tokens, count = earlier.moments, earlier.header.tokens, earlier.header.prompts
+    for token_ids in prompts:
+        with apply(model):
             cache = prefill(model, token_ids)
-            own = torch.stack([layer.queries.moment_sum.sum(0).float().cpu() for layer in cache.layers])
-            if not (is_finite := own.isfinite().flatten(1).all(1)).all():
-                raise InputError(
-                    f"Layer {int(is_finite.byte().argmin())} has NaN or infinite queries. "
-                    "Calibrate in bfloat16 or float32, on a model whose dense output is sound."
-                )
-            sums, tokens, count = sums + own, tokens + cache.token_ids.numel(), count + len(cache.token_ids)
-    if not count:
-        raise InputError("There are no prompts to calibrate on. Give at least one.")
-    name, fingerprint = adapter.model.config.name_or_path, adapter.fingerprint()
-    header = GeometryHeader(fingerprint=fingerprint, model=name, prompt_set=prompt_set, prompts=count, tokens=tokens)
-    return Geometry(header, sums / tokens)
+        own = torch.stack([layer.queries.moment_sum.sum(0).float().cpu() for layer in cache.layers])
+        if not (is_finite := own.isfinite().flatten(1).all(1)).all():
+            raise InputError(
+                f"Layer {int(is_finite.byte().argmin())} has NaN or infinite queries. "
+                "Calibrate in bfloat16 or float32, on a model whose dense output is sound."
+            )
+        sequences, length = cache.token_ids.shape
+        mean = (mean * tokens + own) / (tokens + sequences * length)
+        tokens, count = tokens + sequences * length, count + sequences
+        yield Geometry(GeometryHeader(**origin, prompts=count, tokens=tokens), mean)

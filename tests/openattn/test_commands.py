@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import openattn_plugin as openattn
 from openattn_plugin.commands.app import main
 from openattn_plugin.commands.chat import Chat
 from openattn_plugin.commands.recipe import Recipe
+from openattn_plugin.inference import prefill
 from openattn_plugin.timing.recording import Recording
 from sparseattn_core.bundled import bundled_folder
 from tests.support import run_command
@@ -36,6 +38,30 @@ def test_calibrate_index_and_generate(chat_model, tmp_path, capsys):
             assert ("8 sparse and 2 dense calls" in messages) == (budget < 1)
         answers.append(answer)
     assert answers[0] == answers[1]
+
+
+def test_an_interrupted_calibration_leaves_the_old_file_and_resumes_to_the_same_geometry(chat_model, tmp_path):
+    (tmp_path / "set.txt").write_text("one\ntwo two\nthree three\n")
+    (out := tmp_path / "geometry").write_text("old")
+    arguments, lengths = ["calibrate", "--model", chat_model, "--prompts", tmp_path / "set.txt", "--force"], []
+
+    def interrupted(model, token_ids):
+        lengths.append(len(token_ids) - 8)
+        if lengths == [3, 7]:
+            raise KeyboardInterrupt
+        return prefill(model, token_ids)
+
+    with mock.patch("openattn_plugin.calibration.prefill", interrupted):
+        assert run_command(main, *arguments, "--out", out) != 0
+        assert out.read_text() == "old"
+        assert run_command(main, *arguments, "--out", out, "--prompts", "passages") == 1
+        assert run_command(main, *arguments, "--out", out) == 0
+    assert run_command(main, *arguments, "--out", tmp_path / "whole") == 0
+
+    resumed, whole = (openattn.Geometry.load(path) for path in (out, tmp_path / "whole"))
+    assert (lengths, resumed.header) == ([3, 7, 7, 11], whole.header)
+    assert torch.equal(resumed.moments, whole.moments)
+    assert {path.name for path in tmp_path.iterdir()} == {"set.txt", "geometry", "whole"}
 
 
 def test_a_special_tokens_name_in_a_users_text_stays_text(chat_model):

@@ -42,6 +42,15 @@ def test_calibrate_stores_the_psnr_that_evaluate_finds_on_the_same_prompts(files
     assert 0.5 < results["mean"]["ssim"] < results["noise_floor"]["ssim"]
 
 
+@pytest.mark.parametrize(("sparse_seconds", "is_said"), [(1.25, True), (0.5, False)])
+def test_calibrate_says_when_there_is_no_gain(files, tmp_path, capsys, sparse_seconds, is_said):
+    clock = iter([1.0, sparse_seconds])
+    with mock.patch("sinksparse_plugin.commands.pipeline.timed", lambda work, device: (work(), next(clock))):
+        assert run_command(main, *CALIBRATE, *files[1], "--checks", 1, "--out", tmp_path / "masks") == 0
+    printed = capsys.readouterr().out
+    assert (f"{1 / sparse_seconds:.2f}× as fast" in printed, "no gain" in printed) == (True, is_said)
+
+
 def test_an_interrupted_calibration_resumes_to_the_same_masks(files, tmp_path):
     arguments = [*CALIBRATE, "--prompts", files[0] / "prompts.txt", "--checks", 0, "--out", tmp_path / "masks"]
     run, seeds = Generator.run, []
