@@ -1,31 +1,43 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALLED := .venv/.installed
+PIP := $(BIN)/python -m pip install --quiet
+OLDEST := .venv/oldest
+OLDEST_TESTS := $(addprefix tests/openattn/test_,commands.py documents.py files.py inference.py properties.py)
 
-.PHONY: demo test lint sanitize vbench
+.PHONY: demo test test-oldest lint sanitize vbench
 
-demo: $(INSTALLED)
+demo: .venv/.installed
 	$(BIN)/sinksparse demo --force
 	$(BIN)/openattn demo
 
-test: $(INSTALLED)
+test: .venv/.dev-installed
 	$(BIN)/python -m pytest -n 2
 
-lint: $(INSTALLED)
+# With the oldest supported transformers ahead of the newest on the path.
+test-oldest: .venv/.dev-installed
+	test -d $(OLDEST) || $(PIP) --target $(OLDEST) --no-warn-conflicts transformers==5.17.0
+	PYTHONPATH=$(OLDEST) $(BIN)/python -m pytest -n 2 -p no:anyio $(OLDEST_TESTS) tests/test_examples.py
+
+lint: .venv/.dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
 # It needs a GPU, and compute-sanitizer from the CUDA toolkit. With no caching, each tensor is an allocation of its own.
-sanitize: $(INSTALLED)
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --padding 4096 $(BIN)/python -m tests.ragged_launches
+sanitize: .venv/.dev-installed
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --padding 4096 \
+	  $(BIN)/python -m tests.ragged_launches
 
 # VBench pins libraries that this project can't use, so it gets an environment of its own, of about 7 GB.
 vbench:
 	$(PYTHON) -m venv .venv-vbench
 	.venv-vbench/bin/python -m pip install --quiet vbench==0.1.5 torch==2.14.1 torchvision==0.29.1
 
-$(INSTALLED): pyproject.toml constraints.txt
+.venv/.installed: pyproject.toml constraints.txt
 	test -d .venv || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(PIP) --constraint constraints.txt --editable .
+	touch $@
+
+.venv/.dev-installed: .venv/.installed
+	$(PIP) --constraint constraints.txt --editable ".[dev]"
 	touch $@

@@ -40,6 +40,8 @@ def _prepare(
             own = tl.load(x + head * HEAD).to(tl.float32)
             squares += own * own
         gain = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / (heads * HEAD) + eps)
+    elif weight is not None:
+        gain = tl.load(weight + coordinate[None, :])
 
     following = tl.load(x)  # Triton's own pipelining takes a layout that makes the sums far dearer.
     for head in tl.range(heads, num_stages=1):
@@ -48,21 +50,16 @@ def _prepare(
             if ALL_HEADS:
                 own *= gain * tl.load(weight + head * HEAD + coordinate[None, :])
             else:
-                own *= tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / HEAD + eps) * tl.load(
-                    weight + coordinate[None, :]
-                )
+                own *= tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / HEAD + eps) * gain
         if cos is not None:
             real, imaginary = own.reshape(TILE, HEAD // 2, 2).split()
-            own = tl.join(real * own_cos - imaginary * own_sin, real * own_sin + imaginary * own_cos).reshape(
-                TILE, HEAD
-            )
-        tl.store(
-            out + ((batch * heads + head) * tokens + position) * HEAD + coordinate[None, :], own, position < tokens
-        )
+            turned = tl.join(real * own_cos - imaginary * own_sin, real * own_sin + imaginary * own_cos)
+            own = turned.reshape(TILE, HEAD)
+        places = ((batch * heads + head) * tokens + position) * HEAD + coordinate[None, :]
+        tl.store(out + places, own, position < tokens)
         if pooled is not None:
-            mean = tl.sum(tl.where(position < masked, own, 0.0), 0) / tl.minimum(
-                tl.maximum(masked - group * TILE, 1), TILE
-            )
+            count = tl.minimum(tl.maximum(masked - group * TILE, 1), TILE)
+            mean = tl.sum(tl.where(position < masked, own, 0.0), 0) / count
             tl.store(pooled + ((batch * heads + head) * groups + group) * HEAD + coordinate, mean, group < groups)
 
 
@@ -105,11 +102,12 @@ def prepare(
     out_q, out_k, out_v = (v.new_empty(batch, heads, tokens, size) for _ in range(3))
     tile, groups = group_size or 32, count_groups(masked, group_size) if group_size else 0
     pooled = Pooled.empty(out_k, groups) if groups else None
+    spans_heads = given.q_weight is not None and len(given.q_weight) > size
     with torch.cuda.device_of(v):
         _projections_kernel[max(triton.cdiv(tokens, tile), groups), 3, batch](
             q, k, v, q.stride()[:2], k.stride()[:2], v.stride()[:2], given.q_weight, given.k_weight,
             cos, sin, cos.stride(), order, out_q, out_k, out_v, *pooled or (None,) * 3,
             heads, tokens, masked, groups, given.eps,
-            HEAD=size, TILE=tile, ALL_HEADS=given.q_weight is not None and len(given.q_weight) > size, **_LAUNCH,
+            HEAD=size, TILE=tile, ALL_HEADS=spans_heads, **_LAUNCH,
         )  # fmt: skip
     return out_q, out_k, out_v, pooled

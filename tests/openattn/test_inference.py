@@ -166,7 +166,7 @@ def test_a_prompt_of_one_token_is_dense_until_the_answer_is_long():
 
 def test_beams_score_as_their_own_sequences_do_alone():
     model, prompt = llama().double(), tokens(300)
-    options = {"num_beams": 3, "num_return_sequences": 3, "max_new_tokens": 8, "length_penalty": 0.0}
+    options = {"num_beams": 3, "num_return_sequences": 3, "max_new_tokens": 30, "length_penalty": 0.0}
     with openattn.apply(model, budget=0.1):
         beams = model.generate(prompt, **options, output_scores=True, return_dict_in_generate=True)
         for sequence, score in zip(beams.sequences, beams.sequences_scores, strict=True):
@@ -202,6 +202,21 @@ def test_a_copy_and_a_cropped_cache_go_on_as_the_original_did():
         assert torch.equal(decode(duplicate, 300), expected)
         cache.crop(-25)
         torch.testing.assert_close(decode(cache, 315), expected[:, 15:], rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("crop", [-30, 310])  # The length to keep is how transformers 5.17 asks.
+def test_rows_that_replace_cropped_ones_are_the_ones_in_the_index(crop):
+    model, text, others, results = llama().double(), tokens(340), tokens(41), []
+    with openattn.apply(model, budget=0.1):
+        for length in (340, 310):
+            own = with_cache(model, cache := openattn.index(model, text[:, :300]))
+            for token in text[:, 300:length].split(1, dim=1):
+                model(token, **own)
+            if length == 340:
+                cache.crop(crop)
+            model(others[:, :40], **own)
+            results.append(model(others[:, 40:], **own).logits)
+    torch.testing.assert_close(*results)
 
 
 def test_a_call_that_was_interrupted_between_layers_leaves_no_rows():

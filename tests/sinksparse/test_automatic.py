@@ -112,6 +112,8 @@ def test_the_cache_tells_apart_what_masks_depend_on():
     learn(pipe, generate)
     assert is_sparse()
     assert not is_sparse(lambda: generate(attention_kwargs={"scale": 0.5}))
+    pipe.transformer.set_adapters("default", 0.5)
+    assert not is_sparse()
     pipe.transformer.fuse_lora()
     pipe.transformer.unload_lora()
     assert not is_sparse()
