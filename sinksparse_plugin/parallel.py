@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed._functional_collectives import all_to_all_single_autograd, wait_tensor
+from torch.distributed._functional_collectives import all_to_all_single, all_to_all_single_autograd, wait_tensor
 
 from sinksparse_plugin.ops.projections import Projections
 from sparseattn_core.errors import UnsupportedError
@@ -58,7 +58,9 @@ class Exchange(NamedTuple):
         own = list(sent[dist.get_rank(self.group)].shape)
         shapes = [[*own[:gathered], share, *own[gathered + 1 :]] for share in _shares(whole, self.group)]
         sizes, flat = list(map(math.prod, shapes)), torch.cat([part.flatten() for part in sent])
-        received = wait_tensor(all_to_all_single_autograd(flat, sizes, [part.numel() for part in sent], self.group))
+        # In torch 2.11 the differentiable one can't be called inside a compiled block's operator.
+        swap = all_to_all_single_autograd if flat.requires_grad else all_to_all_single
+        received = wait_tensor(swap(flat, sizes, [part.numel() for part in sent], self.group))
         return torch.cat(
             [part.view(shape) for part, shape in zip(received.split(sizes), shapes, strict=True)], gathered
         )

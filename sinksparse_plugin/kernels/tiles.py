@@ -5,6 +5,7 @@ import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+GLUON_RELEASES = "3.6.", "3.7."  # It is experimental, so it is used only under those that it is tested with.
 KEYS = 64  # In a tile. Its queries are a block's.
 # Two of these fit on a multiprocessor, so that one's softmax hides behind the other's matrix products.
 HOPPER_TILE = triton.Config({}, num_warps=4, num_stages=2)
@@ -20,8 +21,8 @@ def is_hopper(device: torch.device) -> bool:
 
 
 def has_warp_roles(device: torch.device) -> bool:
-    """Gluon is experimental, so it is used only under the releases that it is tested with. It can't be interpreted."""
-    return is_hopper(device) and triton.__version__.startswith(("3.6.", "3.7.")) and not triton.knobs.runtime.interpret
+    """Gluon can't be interpreted."""
+    return is_hopper(device) and triton.__version__.startswith(GLUON_RELEASES) and not triton.knobs.runtime.interpret
 
 
 def aligned(x: Tensor) -> Tensor:

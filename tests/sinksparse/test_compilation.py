@@ -9,7 +9,7 @@ from sinksparse_plugin.ops.pattern import Pattern
 from sinksparse_plugin.ops.projections import Projections
 from tests.ahead_of_time import SHARED_BYTES, shared_bytes_by_kernel
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
 
 
 def launch_all(capability):
@@ -38,8 +38,10 @@ def launch_all(capability):
 
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_the_kernels_compile_and_fit_shared_memory_at_every_tile(capability):
+    from sinksparse_plugin.kernels.tiles import GLUON_RELEASES
+
     shared = shared_bytes_by_kernel("tests.sinksparse.test_compilation", capability)
     names = "attention", "bias", "error", "list", "mass", "pool", "projections", "round"
-    names += ("hopper_attention",) * (capability == 90)
+    names += ("hopper_attention",) * (capability == 90 and triton.__version__.startswith(GLUON_RELEASES))
     assert shared.keys() == {f"_{name}_kernel" for name in names}
     assert max(shared.values()) <= SHARED_BYTES[capability]
