@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -16,8 +17,10 @@ from torch import Tensor
 
 from openattn_plugin import Report, Run, Settings
 from openattn_plugin.adapter import Adapter
+from openattn_plugin.cache import OpenAttentionCache
 from openattn_plugin.commands.comparison import Method
 from openattn_plugin.layer import Context, OpenAttentionLayer
+from openattn_plugin.layer_steps import Step
 from openattn_plugin.ops.gathering import gather_rows
 from openattn_plugin.report import Tally
 from openattn_plugin.steps import Stepper
@@ -50,9 +53,17 @@ RIVALS = {"page bounds": (_page_bounds, 1 / _PAGE), "sink and window": (_window,
 class _RivalStepper(Stepper):
     rank: Callable[[Tensor, Tensor], Tensor]
 
-    def _attend(self, own: OpenAttentionLayer, q: Tensor, scale: float, context: Context, reason: str | None) -> Tensor:
+    def _record(self, cache: OpenAttentionCache, keywords: dict[str, Any]) -> Step:
+        ours = super()._record(cache, keywords)
+
+        def step(layer: int, q: Tensor, kwargs: dict[str, Any]) -> Tensor | None:
+            with mock.patch.object(own := cache.layers[layer], "decode", partial(self._decode, own)):
+                return ours(layer, q, kwargs)
+
+        return step
+
+    def _decode(self, own: OpenAttentionLayer, q: Tensor, scale: float, context: Context, usage: Tensor) -> Tensor:
         storage, grouped = own.storage, q.float().unflatten(1, (own.storage.keys.shape[1], -1)) * scale
-        self.tally.count_sparse(1, "torch", None)
         ranks = self.rank(grouped, storage.in_use()[0].float()).clone()
         ranks[..., :_SINK] = ranks[..., -_RECENT:] = math.inf
         rows = ranks.topk(int(self.budget * storage.length), sorted=False).indices

@@ -1,7 +1,10 @@
-"""Each case needs a process of its own, since imports can't be undone."""
+"""What imports what. A case that imports needs a process of its own, since that can't be undone."""
 
+import ast
+import graphlib
 import subprocess
 import sys
+from pathlib import Path
 
 
 def output_of(code):
@@ -44,3 +47,26 @@ from diffusers import WanPipeline
 print(hasattr(WanPipeline, "set_attn_processor"))
 """
     assert output_of(code).split() == ["False", "True"]
+
+
+def imports_at_run_time(node):
+    if isinstance(node, ast.ImportFrom):
+        yield node.module
+    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        for child in ast.iter_child_nodes(node):
+            yield from imports_at_run_time(child)
+
+
+def test_imports_point_one_way():
+    root, graph = Path(__file__).parents[1], {}
+    for file in (*root.glob("*_plugin/**/*.py"), *root.glob("sparseattn_core/*.py")):
+        name = ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
+        graph[name] = set(imports_at_run_time(ast.parse(file.read_text(encoding="utf-8"))))
+
+    def height(module):
+        package, _, rest = module.partition(".")
+        heights = {"kernels": 1, "ops": 2, "evaluation": 4, "timing": 4, "commands": 5, "__main__": 5}
+        return heights.get(rest.partition(".")[0], 3) if package.endswith("_plugin") else 0
+
+    assert [(own, other) for own, others in graph.items() for other in others if height(other) > height(own)] == []
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) > len(graph) > 100  # It raises on a cycle.

@@ -159,7 +159,7 @@ def test_intervals_and_kept_answers():
     assert (summary["kept"], summary["right_when_dense"], summary["accuracy"]) == (2, 3, 0.6)
 
 
-def test_a_rival_that_reads_nearly_all_is_nearly_dense_and_the_oracle_beats_a_window():
+def test_a_rival_that_reads_nearly_all_is_nearly_dense_and_the_oracle_is_the_best_of_them():
     model, document, question = llama(), tokens(600), tokens(30)
     dense, errors = model(torch.cat([document, question], dim=1)).logits[:, 600:], {}
     for method in rivals_at([0.3, 0.999]):
@@ -168,7 +168,7 @@ def test_a_rival_that_reads_nearly_all_is_nearly_dense_and_the_oracle_beats_a_wi
         errors.setdefault(method.name, []).append(error(found, dense))
     assert errors.keys() == RIVALS.keys()
     assert all(large < small / 2 for small, large in errors.values())
-    assert errors["oracle top-k"][0] < errors["sink and window"][0]
+    assert min(errors, key=errors.get) == "oracle top-k"
 
 
 @pytest.mark.parametrize(("preset", "heads", "edge_rows"), [("default", 2, 9), ("paper", 4, 2)])
