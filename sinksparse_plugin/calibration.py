@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sinksparse_plugin.adapters import adapted_transformers
 from sinksparse_plugin.adapters.base import Grid, format_grid
+from sinksparse_plugin.eager import eager
 from sinksparse_plugin.masks import Masks, MaskSet, MasksHeader, Phase, Provenance
 from sinksparse_plugin.observer import Observer
 from sinksparse_plugin.ops.bits import pack_bits
@@ -54,7 +55,7 @@ class Calibration:
 
     def __enter__(self) -> Self:
         self._entries.append(undo := ExitStack())
-        undo.enter_context(torch.compiler.set_stance("force_eager"))  # No graph could hold the observers.
+        undo.enter_context(eager())
         undo.enter_context(handled_by(self._target, self.observers.__getitem__))
         for observer in self.observers.values():
             observer.watch_blocks(undo)

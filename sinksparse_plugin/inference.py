@@ -106,6 +106,9 @@ def load_processors(target: Any, masks: Masks | str | Path, **options: Any) -> P
     """
     parsed, transformers, tally = Options.parse(options, "The options"), adapted_transformers(target), Tally()
     loaded = masks if isinstance(masks, Masks) else Masks.load(masks)
+    if isinstance(target, torch.nn.Module):
+        model, adapter = transformers["transformer"]
+        loaded = loaded.for_bare_transformer(adapter.fingerprint(model))
     shared_names = transformers.keys() & loaded.header.fingerprints.keys()
     if not shared_names:
         made_for = " and ".join(loaded.header.fingerprints)

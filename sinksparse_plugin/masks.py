@@ -168,6 +168,17 @@ class Masks:
         )
         return Masks(header, [self.bits[n] for n in kept] + other.bits)
 
+    def for_bare_transformer(self, fingerprint: Fingerprint) -> "Masks":
+        """Of two experts' masks, those of the one with these weights, under the name that a bare model has."""
+        known = self.header.fingerprints
+        names = [name for name in known if known[name].has_same_weights(fingerprint)]
+        own = [n for n, mask_set in enumerate(self.header.sets) if mask_set.transformer in names[:1]]
+        if not own or "transformer" in names:
+            return self
+        sets = [self.header.sets[n].model_copy(update={"transformer": "transformer"}) for n in own]
+        header = self.header.model_copy(update={"sets": sets, "fingerprints": {"transformer": known[names[0]]}})
+        return Masks(header, [self.bits[n] for n in own], self.source)
+
     def save(self, path: str | Path, overwrite: bool = False) -> None:
         save_artifact(path, self.header, {f"bits.{n}": bits for n, bits in enumerate(self.bits)}, overwrite)
 

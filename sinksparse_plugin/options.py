@@ -1,5 +1,6 @@
 """How masks are to be run."""
 
+import copy
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -35,14 +36,24 @@ class DenseSteps:
         self._first, self._last = options.dense_first_steps, options.dense_last_steps
         if (self._first or self._last) and not hasattr(target, "scheduler"):
             raise InputError("A bare transformer has no steps to keep dense. Give the pipeline.")
-        self._pipeline = weakref.ref(target)  # Or the model's own hooks would keep it alive.
+        self._pipeline: weakref.ref[Any] | None = weakref.ref(target)  # Or the model's own hooks would keep it alive.
         self._timesteps: torch.Tensor | None = None
         self._start = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_pipeline": None}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "DenseSteps":
+        """It follows the pipeline's copy, if that is being copied too."""
+        duplicate, pipeline = copy.copy(self), self._pipeline and memo.get(id(self._pipeline()))
+        duplicate._pipeline = self._pipeline if pipeline is None else weakref.ref(pipeline)
+        return duplicate
 
     def reason_for_dense(self, noise_level: float) -> str | None:
         if not (self._first or self._last):
             return None
-        timesteps = pipeline.scheduler.timesteps if (pipeline := self._pipeline()) else torch.zeros(1)
+        pipeline = self._pipeline and self._pipeline()
+        timesteps = pipeline.scheduler.timesteps if pipeline else torch.zeros(1)
         gap, step = (timesteps / 1000 - noise_level).abs().min(0)
         if gap > _ROUNDING:
             return "dense steps were asked for, and the pipeline's schedule lacks this one"

@@ -1,6 +1,7 @@
 """The attention processor that stands in for a stock one, and the swapping of the two."""
 
 import math
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -78,7 +79,7 @@ class SinkSparseProcessor:
         freqs_cis: Any = None,  # Z-Image passes the rotary position by this name, and Wan in this place.
     ) -> Tensor:
         inputs = attn, hidden_states, encoder_hidden_states, attention_mask, freqs_cis
-        if self.shared.tracker.is_dense or self.is_dense:
+        if self.shared.tracker.current.is_dense or self.is_dense:
             if torch.compiler.is_compiling():
                 return self.stock(*inputs) * compiling.note_dense(self.ticket, hidden_states.new_empty(0))
             self.note_dense()
@@ -93,15 +94,18 @@ class SinkSparseProcessor:
         return project_out(attn, out.flatten(2))
 
     def note_dense(self) -> None:
-        call = self.shared.tracker.call
+        call = self.shared.tracker.current.call
+        if not self.shared.tracker.is_attached:  # diffusers' own setter tells a processor nothing.
+            call = "the processors were removed, and set again on the transformer alone"
+            warnings.warn(f"Sink-Sparse runs dense: {call}. Set them on the pipeline, or load them anew.", stacklevel=1)
         self.shared.handler.note_dense(call if isinstance(call, str) else "the layer was asked to be dense")
 
     @torch.compiler.disable
     def attend(self, projections: Projections, key_mask: Tensor | None) -> Tensor:
-        handler, call = self.shared.handler, self.shared.tracker.call
+        handler, call = self.shared.handler, self.shared.tracker.current.call
         assert isinstance(handler, Attender)
         assert isinstance(call, Call)
-        if (group := self.shared.tracker.group) is None:
+        if (group := self.shared.tracker.current.group) is None:
             return handler.attend(self.layer, call, projections, key_mask, slice(None))
         exchange = Exchange(group, math.prod(call.grid), projections.v.shape[2])
         out = handler.attend(self.layer, call, exchange.gather_tokens(projections), key_mask, exchange.own_heads)
@@ -110,14 +114,14 @@ class SinkSparseProcessor:
     def _watch(self, attn: Any, hidden_states: Tensor, context: Any, key_mask: Tensor | None, rotary: Any) -> Tensor:
         handler, tracker = self.shared.handler, self.shared.tracker
         assert isinstance(handler, Watcher)
-        assert isinstance(tracker.call, Call)
-        if tracker.group is not None:
+        assert isinstance(tracker.current.call, Call)
+        if tracker.current.group is not None:
             raise UnsupportedError("Calibration can't run under context parallelism. Spread its prompts instead.")
         output = self.stock(attn, hidden_states, context, key_mask, rotary)
         try:
             with torch.no_grad():
                 projections = tracker.adapter.project(attn, hidden_states, rotary)
-                handler.watch(self.layer, tracker.call, projections, key_mask, output)
+                handler.watch(self.layer, tracker.current.call, projections, key_mask, output)
         except (InputError, RuntimeError) as error:
             if handler.failures is None:
                 raise
@@ -146,7 +150,7 @@ class Swap:
     """Processors that are installed until `undo`. Swaps may nest, and be undone in any order."""
 
     def __init__(self, target: Any, processors: dict[str, Any]) -> None:
-        self._models = list(denoisers(target).values())  # The pipeline may have others by the time of `undo`.
+        self._models = weakref.WeakSet(denoisers(target).values())  # The pipeline may drop or replace them meanwhile.
         self._installed = [p for p in processors.values() if isinstance(p, SinkSparseProcessor)]
         set_attn_processor(target, processors)
 
@@ -157,7 +161,7 @@ class Swap:
             processor.shared.is_retired = True
         for model in self._models:
             set_attn_processor(model, {key: _first_in_force(own) for key, own in get_processors(model).items()})
-        self._installed, self._models = [], []
+        self._installed = []
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Hooks that tell the processors which transformer call they are in."""
 
 import inspect
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -9,24 +10,38 @@ from torch.utils.hooks import RemovableHandle
 
 from sinksparse_plugin.adapters.base import Adapter, Call
 from sinksparse_plugin.parallel import ulysses_group
+from sparseattn_core.patching import wrap_method
 
 _OUTSIDE = "the layer was called from outside the transformer's forward"
 
 
-class CallTracker:
-    """`call` is the call under way, or the reason why attention must run dense.
+class _Current(threading.local):
+    """A thread's call under way, or the reason why attention must run dense.
 
     Compiled blocks read only `is_dense`, so that no change of grid, phase or reason compiles them again.
     """
 
+    def __init__(self) -> None:
+        self.set(_OUTSIDE, None)
+        self.unwrap: Callable[[], None] | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Current, ()
+
+    def set(self, call: Call | str, group: Any) -> None:
+        """`group` is the processes that share the call, if any do."""
+        self.call, self.is_dense, self.group = call, isinstance(call, str), group
+
+
+class CallTracker:
     def __init__(self, adapter: Adapter, reason_for_dense: Callable[[Call], str | None]) -> None:
         self.adapter, self._reason_for_dense = adapter, reason_for_dense
-        self._set(_OUTSIDE)
-        self.group: Any = None  # The processes that share the call.
+        self.current = _Current()
         self._handles: list[RemovableHandle] = []
 
-    def _set(self, call: Call | str) -> None:
-        self.call, self.is_dense = call, isinstance(call, str)
+    @property
+    def is_attached(self) -> bool:
+        return bool(self._handles)
 
     def attach(self, model: Any) -> None:
         if not self._handles:
@@ -38,18 +53,35 @@ class CallTracker:
     def detach(self) -> None:
         while self._handles:
             self._handles.pop().remove()
-        self._set(_OUTSIDE)
+        self._leave()
 
     @torch.compiler.disable
     def _enter(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.group = ulysses_group(model)
-        bound = inspect.signature(type(model).forward).bind(model, *args, **kwargs)
+        group, bound = ulysses_group(model), inspect.signature(type(model).forward).bind(model, *args, **kwargs)
         bound.apply_defaults()
         call = self.adapter.read_call(model, bound.arguments)
-        self._set(call if isinstance(call, str) else self._reason_for_dense(call) or call)
+        self.current.set(call if isinstance(call, str) else self._reason_for_dense(call) or call, group)
+        if model.gradient_checkpointing and not self.current.unwrap:
+            self.current.unwrap = wrap_method(model, "_gradient_checkpointing_func", self._checkpoint)
 
     @torch.compiler.disable
-    def _leave(self, model: Any, args: tuple[Any, ...], output: Any) -> None:
-        # Gradient checkpointing runs the blocks again in the backward pass, and they must do the same then.
-        if not (torch.is_grad_enabled() and model.gradient_checkpointing):
-            self._set(_OUTSIDE)
+    def _leave(self, *finished: Any) -> None:
+        self.current.set(_OUTSIDE, None)
+        if self.current.unwrap:
+            self.current.unwrap()
+            self.current.unwrap = None
+
+    @torch.compiler.disable(recursive=False)
+    def _checkpoint(self, checkpoint: Callable[..., Any], block: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The backward pass runs the block again, perhaps after other calls or in another thread."""
+        own = self.current.call, self.current.group
+
+        def in_own_call(*args: Any, **kwargs: Any) -> Any:
+            before = self.current.call, self.current.group
+            self.current.set(*own)
+            try:
+                return block(*args, **kwargs)
+            finally:
+                self.current.set(*before)
+
+        return checkpoint(in_own_call, *args, **kwargs)

@@ -62,10 +62,10 @@ class Fingerprint(Schema):
                     f"{artifact} was made for a model with {key} {made_for}, and this one has {found}. "
                     "Make one for this model."
                 )
-        if weights_remedy is not None and not self._same_weights(model):
+        if weights_remedy is not None and not self.has_same_weights(model):
             raise MismatchError(f"{artifact} was made for a model of this shape with other weights. {weights_remedy}")
 
-    def _same_weights(self, other: "Fingerprint") -> bool:
+    def has_same_weights(self, other: "Fingerprint") -> bool:
         return len(self.sample) == len(other.sample) and torch.allclose(
             torch.tensor(self.sample),
             torch.tensor(other.sample),

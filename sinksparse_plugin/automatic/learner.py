@@ -7,13 +7,12 @@ folder, in files that are written whole, so processes can share it: at worst, tw
 import inspect
 import logging
 import os
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import mean
 from typing import Any
-
-import torch
 
 from sinksparse_plugin.adapters import adapted_transformers
 from sinksparse_plugin.adapters.base import Adapter, Call
@@ -21,6 +20,7 @@ from sinksparse_plugin.automatic.checking import Checker
 from sinksparse_plugin.automatic.keys import generation_key, prompt_digest
 from sinksparse_plugin.automatic.shelf import Shelf
 from sinksparse_plugin.calibration import DEFAULT_DENSITY, Calibration
+from sinksparse_plugin.eager import eager
 from sinksparse_plugin.handlers import Handler, Watcher
 from sinksparse_plugin.inference import sparse_handlers
 from sinksparse_plugin.masks import Masks, Provenance
@@ -59,7 +59,8 @@ class Learner:
     def __init__(
         self, pipe: Any, density: float = DEFAULT_DENSITY, cache_dir: str | Path | None = None, **keywords: Any
     ) -> None:
-        self._transformers = adapted_transformers(pipe)
+        self._pipe = pipe
+        self._patched = weakref.WeakSet(model for model, _ in self._transformers.values())
         if not hasattr(pipe, "progress_bar"):
             raise InputError("A bare transformer's generations have no visible end. Give masks, from `Calibration`.")
         if any(ulysses_group(model) for model, _ in self._transformers.values()):
@@ -72,18 +73,20 @@ class Learner:
         self._folder = expanded(cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "sinksparse"))
         prepare_output(self._folder / "any", overwrite=True)
 
-        self.tally, self._pipe, self._density, self._undo = Tally(), pipe, density, ExitStack()
+        self.tally, self._density, self._undo = Tally(), density, ExitStack()
         self._latents_shape, self._unsaved, self._is_on = (0,), set[str](), True
         self._last_masks: dict[str, Masks] = {}  # By key. A large model's take seconds to read and check.
         self._undo.enter_context(handled_by(pipe, lambda name: _Dense(self.tally, _OUTSIDE)))
         self._undo.callback(wrap_method(pipe, "prepare_latents", self._prepare_latents))
         self._undo.callback(wrap_method(pipe, "progress_bar", self._progress_bar))
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Learner":
-        """No run could end on a copy of the pipeline, so the copy stays dense."""
-        stopped = object.__new__(Learner)
-        stopped._is_on = False
-        return stopped
+    def __getstate__(self) -> dict[str, Any]:
+        """No run could end on a copy or a pickle of the pipeline, so that stays dense."""
+        return {"_is_on": False}
+
+    @property
+    def _transformers(self) -> dict[str, tuple[Any, Adapter]]:
+        return adapted_transformers(self._pipe)
 
     def stop(self) -> None:
         self._is_on, self._last_masks = False, {}
@@ -103,7 +106,7 @@ class Learner:
 
     def _is_in_charge(self) -> bool:
         """It is not while a later `apply` with masks, or a `Calibration`, is in force."""
-        if adapted_transformers(self._pipe) != self._transformers:
+        if any(model not in self._patched for model, _ in self._transformers.values()):
             _logger.warning("Sink-Sparse is off, since the pipeline has another transformer. Call `apply` again.")
             self.stop()
             return False
@@ -190,7 +193,7 @@ class Learner:
         options = self._options.model_copy(update={"dense_first_steps": 0, "dense_last_steps": 0})
         checkers = {name: Checker(self._pipe, name, masks, options, errors) for name in self._transformers}
         with (
-            torch.compiler.set_stance("force_eager"),
+            eager(),
             handled_by(self._pipe, checkers.__getitem__),
             self._watching(
                 shelf, [*checkers.values()], masks.header.provenance.prompts, "the masks were being checked"

@@ -1,7 +1,12 @@
 """The pipelines, caches, offloading and adapters that users put round the transformer."""
 
+import copy
 import gc
+import pickle
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from threading import Barrier
 
 import peft
 import pytest
@@ -178,3 +183,91 @@ def test_a_pipeline_that_is_dropped_while_sparse_is_freed():
     del pipe, generate
     gc.collect()
     assert alive() is None
+
+
+@pytest.mark.parametrize("has_masks", [True, False])
+def test_an_expert_that_is_dropped_while_sparse_is_freed(tmp_path, has_masks):
+    pipe, generate = wan("two experts")
+    options = {"masks": calibrated_masks(pipe, generate, 0.3)[0]} if has_masks else {"cache_dir": tmp_path}
+    with sinksparse.apply(pipe, **options):
+        generate(num_inference_steps=5)
+        alive, pipe.transformer = weakref.ref(pipe.transformer), None
+        gc.collect()
+        assert alive() is None
+    assert hook_count(pipe.transformer_2) == 0
+
+
+def test_a_bare_second_expert_finds_its_own_masks():
+    pipe, generate = wan("two experts")
+    (masks,) = calibrated_masks(pipe, generate, 0.3)
+    with sinksparse.apply(pipe, masks):
+        expected = generate()
+    with sinksparse.apply(pipe.transformer, masks) as first, sinksparse.apply(pipe.transformer_2, masks) as second:
+        assert torch.equal(generate(), expected)
+    assert first.report().sparse_calls + second.report().sparse_calls == 24
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_threads_that_share_a_transformer_each_have_their_own_grids_masks(compiles):
+    model, grids, together = Wan.model(), [(7, 10), (10, 7), (5, 14)], Barrier(3, timeout=60)
+
+    def wait_for_the_others(*call):
+        together.wait()
+
+    with sinksparse.Calibration(model, block_size=16) as calibration:
+        Wan.call(model, *grids[0]), Wan.call(model, *grids[1])
+    if compiles:
+        torch.compiler.reset()
+        model.compile_repeated_blocks(fullgraph=True, backend="aot_eager")
+    with sinksparse.apply(model, calibration.masks(0.3)), pytest.warns(UserWarning, match="token grid"):  # noqa: PT031
+        alone = [Wan.call(model, *grid) for grid in grids]
+        model.patch_embedding.register_forward_pre_hook(wait_for_the_others)
+        with ThreadPoolExecutor(3) as threads:
+            torch.testing.assert_close(list(threads.map(lambda grid: Wan.call(model, *grid), grids)), alone)
+
+
+def test_checkpointed_blocks_run_again_in_the_phase_of_their_own_call():
+    model, gradients = Wan.model(), []
+    with sinksparse.Calibration(model, block_size=16) as calibration:
+        Wan.call(model, timestep=950), Wan.call(model, timestep=100)
+    with sinksparse.apply(model.requires_grad_(), calibration.masks(0.3)):
+        for _ in range(2):
+            loss = Wan.call(model, timestep=950).square().sum() + Wan.call(model, timestep=100).square().sum()
+            with torch.no_grad():
+                Wan.call(model, timestep=100)
+            gradients += torch.autograd.grad(loss, model.blocks[0].attn1.to_q.weight)
+            model.enable_gradient_checkpointing()
+    assert torch.equal(*gradients)
+
+
+def test_calibrations_that_end_out_of_order_leave_the_compiler_on():
+    first, second = ExitStack(), ExitStack()
+    for stack in (first, second):
+        stack.enter_context(sinksparse.Calibration(Wan.model()))
+    first.close(), second.close()
+    assert torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")(torch.zeros(())) == 1
+
+
+def test_processors_that_were_removed_and_set_on_the_transformer_alone_say_so():
+    pipe, generate = wan()
+    stock, sparse = pipe.attn_processors, sinksparse.load_processors(pipe, *calibrated_masks(pipe, generate, 0.3))
+    pipe.set_attn_processor(sparse), pipe.set_attn_processor(stock)
+    pipe.transformer.set_attn_processor(dict(sparse))
+    with pytest.warns(UserWarning, match="Set them on the pipeline"):
+        generate()
+
+
+def test_a_pickle_and_a_copy_go_on_as_the_original_does(tmp_path):
+    (pipe, generate), model = wan(), Wan.model()
+    with sinksparse.apply(model, calibrated(Wan, model)):
+        assert torch.equal(Wan.call(pickle.loads(pickle.dumps(model))), Wan.call(model))
+
+    def latents(own):
+        size = {"height": 48, "width": 80, "num_frames": 9, "num_inference_steps": 7, "output_type": "latent"}
+        return own("a cat", generator=torch.Generator().manual_seed(0), **size).frames
+
+    stock = latents(pipe)
+    with sinksparse.apply(pipe, cache_dir=tmp_path):
+        assert torch.equal(latents(pickle.loads(pickle.dumps(pipe))), stock)
+    with sinksparse.apply(pipe, *calibrated_masks(pipe, generate, 0.3), dense_first_steps=1):
+        assert torch.equal(latents(copy.deepcopy(pipe)), latents(pipe))
