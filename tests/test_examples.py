@@ -6,7 +6,6 @@ from PIL import Image
 
 import sinksparse_plugin as sinksparse
 from sinksparse_plugin.commands.app import main as sinksparse_command
-from tests.sinksparse.tiny import ZImage
 from tests.support import run_command
 
 
@@ -33,12 +32,11 @@ def test_wan(tmp_path, capsys):
 
 
 def test_z_image_with_masks_from_the_command(tmp_path, capsys):
-    model, masks, out = tmp_path / "model", tmp_path / "masks.safetensors", tmp_path / "z.png"
-    ZImage.pipeline().save_pretrained(model)
+    model, masks, out = sinksparse.small_model_path("small-zimage"), tmp_path / "masks.safetensors", tmp_path / "z.png"
     options = ["--config", "z-image-turbo", "--model", model, "--height", 48, "--width", 48, "--steps", 2]
     assert run_command(sinksparse_command, "calibrate", *options, "--out", masks) == 0
     example("z_image.py")(model=str(model), masks=masks, out=out, size=48, steps=2)
-    assert "6 sparse and 0 dense calls" in capsys.readouterr().out
+    assert "10 sparse and 0 dense calls" in capsys.readouterr().out
     assert Image.open(out).size == (48, 48)
 
 
