@@ -13,10 +13,11 @@ demo: .venv/.installed
 test: .venv/.dev-installed
 	$(BIN)/python -m pytest -n 2
 
-# With the oldest supported transformers ahead of the newest on the path.
+# With the oldest supported transformers ahead of the newest on the path. Its Hub client lacks the newer one's plugin.
 test-oldest: .venv/.dev-installed
 	test -d $(OLDEST) || $(PIP) --target $(OLDEST) --no-warn-conflicts transformers==5.17.0
-	PYTHONPATH=$(OLDEST) $(BIN)/python -m pytest -n 2 -p no:anyio $(OLDEST_TESTS) tests/test_examples.py
+	PYTHONPATH=$(OLDEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest -p xdist.plugin -n 2 \
+	  $(OLDEST_TESTS) tests/test_examples.py
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff check .
