@@ -80,7 +80,7 @@ class _RivalTally(Tally):
         return replace(super().report(), **self._shares)
 
 
-def _start(name: str, size: float, model: Any, sparse_questions: bool) -> Run:
+def _start(name: str, size: float, model: Any, sparse_questions: bool = False) -> Run:
     (rank, overhead), adapter = RIVALS[name], Adapter(model)
     options = None, "torch", sparse_questions, False, _RivalTally(size - overhead, size), rank
     return Run(_RivalStepper(adapter, adapter.fingerprint(), Settings.from_preset(), size - overhead, *options))

@@ -163,8 +163,10 @@ def test_a_rival_that_reads_nearly_all_is_nearly_dense_and_the_oracle_is_the_bes
     model, document, question = llama(), tokens(600), tokens(30)
     dense, errors = model(torch.cat([document, question], dim=1)).logits[:, 600:], {}
     for method in rivals_at([0.3, 0.999]):
+        with method.start(model):
+            cache = openattn.index(model, document)
         with method.start(model, sparse_questions=True):
-            found = model(question, **with_cache(model, openattn.index(model, document))).logits
+            found = model(question, **with_cache(model, cache)).logits
         errors.setdefault(method.name, []).append(error(found, dense))
     assert errors.keys() == RIVALS.keys()
     assert all(large < small / 2 for small, large in errors.values())
