@@ -35,16 +35,16 @@ def geometries_so_far(
     if earlier is not None:
         earlier.header.fingerprint.require_same(origin["fingerprint"], earlier.source, "Delete it, to start anew.")
         mean, tokens, count = earlier.moments, earlier.header.tokens, earlier.header.prompts
-    for token_ids in prompts:
-        with apply(model):
+    with apply(model):
+        for token_ids in prompts:
             cache = prefill(model, token_ids)
-        own = torch.stack([layer.queries.moment_sum.sum(0).float().cpu() for layer in cache.layers])
-        if not (is_finite := own.isfinite().flatten(1).all(1)).all():
-            raise InputError(
-                f"Layer {int(is_finite.byte().argmin())} has NaN or infinite queries. "
-                "Calibrate in bfloat16 or float32, on a model whose dense output is sound."
-            )
-        sequences, length = cache.token_ids.shape
-        mean = (mean * tokens + own) / (tokens + sequences * length)
-        tokens, count = tokens + sequences * length, count + sequences
-        yield Geometry(GeometryHeader(**origin, prompts=count, tokens=tokens), mean)
+            own = torch.stack([layer.queries.moment_sum.sum(0).float().cpu() for layer in cache.layers])
+            if not (is_finite := own.isfinite().flatten(1).all(1)).all():
+                raise InputError(
+                    f"Layer {int(is_finite.byte().argmin())} has NaN or infinite queries. "
+                    "Calibrate in bfloat16 or float32, on a model whose dense output is sound."
+                )
+            sequences, length = cache.token_ids.shape
+            mean = (mean * tokens + own) / (tokens + sequences * length)
+            tokens, count = tokens + sequences * length, count + sequences
+            yield Geometry(GeometryHeader(**origin, prompts=count, tokens=tokens), mean)

@@ -29,7 +29,7 @@ def _places(node):
 
 
 @st.composite
-def damaged(draw, path):
+def _damaged(draw, path):
     """The bytes of the file at `path`, with one fault."""
     data, kind = path.read_bytes(), draw(st.sampled_from(["header", "header", "tensor", "tensor", "byte", "cut"]))
     if kind == "cut":
@@ -48,3 +48,10 @@ def damaged(draw, path):
         name = draw(st.sampled_from(sorted(tensors)))
         tensors[name] = draw(st.sampled_from(_TENSOR_CHANGES))(tensors[name])
     return save({name: x.contiguous() for name, x in tensors.items() if x is not None}, metadata)
+
+
+def damaged_copy(path, data, tmp_path_factory):
+    """A file with one fault, drawn from hypothesis' `data`. Each example takes the place of the last."""
+    copy = tmp_path_factory.getbasetemp() / "damaged.safetensors"
+    copy.write_bytes(data.draw(_damaged(path)))
+    return copy

@@ -12,7 +12,7 @@ from sinksparse_plugin.commands.pipeline import Generator
 from sinksparse_plugin.commands.processes import Processes
 from sinksparse_plugin.commands.recipe import Recipe
 from sinksparse_plugin.commands.validation import Validator
-from sinksparse_plugin.masks import Masks, Provenance
+from sinksparse_plugin.masks import Masks, MasksHeader, Provenance
 from sinksparse_plugin.settings import Settings
 from sinksparse_plugin.statistics_file import StatisticsHeader
 from sparseattn_core.artifacts import load_header
@@ -58,7 +58,7 @@ def run_calibration(
 
     def check() -> None:
         if add and not force:  # The file is read each time, since another run may add to it meanwhile.
-            _require_new_grids(Masks.load(out), calibration)
+            _require_new_grids(out, calibration)
 
     with progress_bars() as bars:
         _observe(calibration, generator, provenance, finished, checkpoint, processes, bars, check)
@@ -77,11 +77,12 @@ def run_calibration(
             say("That is no gain: attention is too small a part of the work at this size, or this density is too high.")
 
 
-def _require_new_grids(earlier: Masks, calibration: Calibration) -> None:
+def _require_new_grids(out: Path, calibration: Calibration) -> None:
     """Only a generation shows which grid a size has."""
-    if shared := earlier.grids & {grid for observer in calibration.observers.values() for grid in observer.by_grid}:
+    grids = {mask_set.grid for mask_set in load_header(out, MasksHeader).sets}
+    if shared := grids & {grid for observer in calibration.observers.values() for grid in observer.by_grid}:
         grid = format_grid(min(shared))
-        raise InputError(f"{earlier.source} has masks for this size, {grid}. Give another, or --force to replace them.")
+        raise InputError(f"{out} has masks for this size, {grid}. Give another, or --force to replace them.")
 
 
 def _observe(

@@ -13,7 +13,7 @@ import openattn_plugin as openattn
 from openattn_plugin.commands.inspect import run_inspection
 from openattn_plugin.index_file import read_cluster_sizes
 from sparseattn_core.errors import InputError
-from tests.damage import SEEDED, damaged
+from tests.damage import SEEDED, damaged_copy
 from tests.openattn.tiny import generate, tokens
 
 FILES = Path(__file__).parent.parent / "formats" / "1"
@@ -56,8 +56,7 @@ def test_a_geometry_of_version_1_opens_whole(model):
 @SEEDED
 @given(data=st.data())
 def test_a_damaged_file_is_refused_or_works(model, tmp_path_factory, name, data):
-    path = tmp_path_factory.getbasetemp() / "damaged.safetensors"
-    path.write_bytes(data.draw(damaged(FILES / f"{name}.safetensors")))
+    path = damaged_copy(FILES / f"{name}.safetensors", data, tmp_path_factory)
     try:
         run_inspection(str(path), None, force=False, as_json=True)
         if name == "geometry":

@@ -10,7 +10,7 @@ import openattn_plugin as openattn
 from openattn_plugin.layer import Context
 from openattn_plugin.ops.usage import new_usage
 from tests.openattn.synthetic import Decoder
-from tests.openattn.tiny import generate, llama, tokens, with_cache
+from tests.openattn.tiny import forced, generate, llama, tokens, with_cache
 from tests.support import DEVICE, error, needs_gpu, needs_large_gpu
 
 pytestmark = needs_gpu
@@ -18,11 +18,6 @@ pytestmark = needs_gpu
 
 def small():
     return llama(head_size=64, initializer_range=0.1).to(DEVICE, torch.half)
-
-
-def forced(ids, scores):
-    """So that a near tie can't part two answers."""
-    return scores.index_fill(1, ids.new_tensor([ids.shape[1] % 90 + 2]), 1e4)
 
 
 def test_each_row_of_a_padded_batch_is_as_if_alone_through_a_long_answer():

@@ -14,7 +14,7 @@ import openattn_plugin as openattn
 from openattn_plugin import automatic, generation
 from openattn_plugin.ops import layout, storage
 from openattn_plugin.replay import compiled
-from tests.openattn.tiny import generate, llama, tokens
+from tests.openattn.tiny import forced, generate, llama, tokens
 from tests.support import DEVICE, ON_GPU, error, needs_gpu
 
 pytest.importorskip("triton")
@@ -37,8 +37,7 @@ def small(**options):
 
 
 def answer(model, prompt, new_tokens, budget, apply=None, **options):
-    """The logits and the report. The tokens are forced, so that a near tie can't part two answers."""
-    forced = lambda ids, scores: scores.index_fill(1, ids.new_tensor([ids.shape[1] % 90 + 2]), 1e4)  # noqa: E731
+    """The logits and the report."""
     with openattn.apply(model, budget, **{"backend": "triton", "lloyd_rounds": 0, **(apply or {})}) as run:
         logits = generate(model, prompt.to(DEVICE), new_tokens, logits_processor=[forced], **options)
     return logits, run.report()

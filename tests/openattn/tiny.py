@@ -26,6 +26,11 @@ def cache_of(model, output):
     return output[Adapter(model).cache_keyword]
 
 
+def forced(ids, scores):
+    """A logits processor that fixes the tokens, so that a near tie can't part two answers."""
+    return scores.index_fill(1, ids.new_tensor([ids.shape[1] % 90 + 2]), 1e4)
+
+
 def generate(model, token_ids, new_tokens=6, cache=None, **options):
     """The logits of the new tokens: (sequences, new tokens, vocabulary)."""
     options |= {"output_logits": True, "return_dict_in_generate": True, "max_new_tokens": new_tokens}

@@ -14,7 +14,7 @@ from sinksparse_plugin.commands.inspect import print_masks
 from sinksparse_plugin.ops.bits import unpack_bits
 from sinksparse_plugin.ops.tiling import tiled_order
 from sparseattn_core.errors import InputError
-from tests.damage import SEEDED, damaged
+from tests.damage import SEEDED, damaged_copy
 from tests.sinksparse.tiny import Wan, calibrated
 
 FILES = Path(__file__).parent.parent / "formats" / "1"  # Every later release must open them. Never make them again.
@@ -75,8 +75,7 @@ def test_statistics_of_version_1_give_the_masks_that_they_gave(stored_model):
 @SEEDED
 @given(data=st.data())
 def test_a_damaged_file_is_refused_or_works(stored_model, tmp_path_factory, name, data):
-    path = tmp_path_factory.getbasetemp() / "damaged.safetensors"
-    path.write_bytes(data.draw(damaged(FILES / f"{name}.safetensors")))
+    path = damaged_copy(FILES / f"{name}.safetensors", data, tmp_path_factory)
     try:
         if name == "statistics":
             (calibration := sinksparse.Calibration(stored_model, block_size=16)).load_statistics(path)
