@@ -3,8 +3,10 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 OLDEST := .venv/oldest
 OLDEST_TESTS := $(addprefix tests/openattn/test_,commands.py documents.py files.py inference.py properties.py)
+NEWEST := .venv/triton-3.9
+NEWEST_TESTS := $(wildcard tests/*/test_*kernel*.py tests/*/test_compilation.py)
 
-.PHONY: demo test test-oldest lint sanitize vbench
+.PHONY: demo test test-oldest test-newest lint sanitize vbench
 
 demo: .venv/.installed
 	$(BIN)/sinksparse demo --force
@@ -19,6 +21,11 @@ test-oldest: .venv/.dev-installed
 	PYTHONPATH=$(OLDEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest -p xdist.plugin -n 2 \
 	  $(OLDEST_TESTS) tests/test_examples.py
 
+# The kernels, interpreted and compiled, under the newest Triton.
+test-newest: .venv/.dev-installed
+	test -d $(NEWEST) || $(PIP) --target $(NEWEST) --no-deps triton==3.9.0
+	PYTHONPATH=$(NEWEST) $(BIN)/python -m pytest -n 2 $(NEWEST_TESTS)
+
 lint: .venv/.dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -29,10 +36,11 @@ sanitize: .venv/.dev-installed
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --padding 4096 \
 	  $(BIN)/python -m tests.ragged_launches
 
-# VBench pins libraries that this project can't use, so it gets an environment of its own, of about 7 GB.
+# VBench pins libraries that this project can't use, so it gets an environment of its own, of about 7 GB. Two of its
+# dimensions import pkg_resources, which later releases of setuptools lack.
 vbench:
 	$(PYTHON) -m venv .venv-vbench
-	.venv-vbench/bin/python -m pip install --quiet vbench==0.1.5 torch==2.14.1 torchvision==0.29.1
+	.venv-vbench/bin/python -m pip install --quiet vbench==0.1.5 torch==2.14.1 torchvision==0.29.1 setuptools==80.9.0
 
 .venv/.installed: pyproject.toml constraints.txt
 	test -d .venv || $(PYTHON) -m venv .venv

@@ -18,7 +18,7 @@ from sinksparse_plugin.commands.pipeline import Generator
 from sinksparse_plugin.commands.recipe import Recipe
 from sinksparse_plugin.evaluation.metrics import psnr
 from sinksparse_plugin.handlers import Handler
-from sinksparse_plugin.ops.bits import pack_bits, unpack_bits
+from sinksparse_plugin.kernels.bits import pack_bits, unpack_bits
 from sinksparse_plugin.processors import handled_by
 from sparseattn_core.devices import choose_device
 from sparseattn_core.prompts import load_prompts

@@ -11,7 +11,7 @@ from torch import Tensor
 from sinksparse_plugin import Masks, Settings, hybrid_attention
 from sinksparse_plugin.adapters.base import Call
 from sinksparse_plugin.handlers import Attender, exact_tokens
-from sinksparse_plugin.ops.bits import unpack_bits
+from sinksparse_plugin.kernels.bits import unpack_bits
 from sinksparse_plugin.ops.blocks import real_tokens, split_blocks
 from sinksparse_plugin.ops.projections import Projections
 

@@ -34,6 +34,7 @@ class IndexHeader(Header):
     kind = "index"
     format_version = 1
     most_gibibytes = 1024
+    is_private = True  # Its token ids are the document's text.
 
     fingerprint: Fingerprint
     model: str
@@ -103,12 +104,12 @@ class _Reader(NamedTuple):
         return ArtifactError(f"{self.source} is damaged: {problem}. Copy it again, or index the document again.")
 
     def require(self, name: str, shape: tuple[int, ...]) -> None:
-        if name not in self.file.keys() or self.file.get_slice(name).get_shape() != list(shape):  # noqa: SIM118
+        if self.file.shape(name) != list(shape):
             raise self.damaged(f"it has no {name} of shape {list(shape)}")
 
     def take(self, name: str, shape: tuple[int, ...], like: Tensor) -> Tensor:
         self.require(name, shape)
-        stored = self.file.get_tensor(name)
+        stored = self.file.read(name)
         if not (stored.dtype == like.dtype or (stored.is_floating_point() and like.is_floating_point())):
             raise self.damaged(f"{name} is {stored.dtype}")
         tensor = stored.to(like, copy=True)  # So that it doesn't change with the mapped file.

@@ -11,9 +11,9 @@ from torch import Tensor
 from sinksparse_plugin.adapters import adapted_transformers
 from sinksparse_plugin.adapters.base import Grid, format_grid
 from sinksparse_plugin.eager import eager
+from sinksparse_plugin.kernels.bits import pack_bits
 from sinksparse_plugin.masks import Masks, MaskSet, MasksHeader, Phase, Provenance
 from sinksparse_plugin.observer import Observer
-from sinksparse_plugin.ops.bits import pack_bits
 from sinksparse_plugin.ops.selection import best_blocks, covering_mask, covering_mask_at_density
 from sinksparse_plugin.phases import phase_densities, phases_of
 from sinksparse_plugin.processors import handled_by

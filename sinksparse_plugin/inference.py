@@ -12,9 +12,9 @@ from torch import Tensor
 from sinksparse_plugin.adapters import adapted_transformers
 from sinksparse_plugin.adapters.base import Call, format_grid
 from sinksparse_plugin.handlers import Attender, exact_tokens
+from sinksparse_plugin.kernels.block_mask import BlockMask
 from sinksparse_plugin.masks import Masks
 from sinksparse_plugin.ops.attention import attend_projections
-from sinksparse_plugin.ops.block_mask import BlockMask
 from sinksparse_plugin.ops.blocks import block_obstacle, count_blocks
 from sinksparse_plugin.ops.projections import Projections
 from sinksparse_plugin.options import DenseSteps, Options

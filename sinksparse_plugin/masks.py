@@ -86,6 +86,12 @@ class MasksHeader(Header):
     validation: Validation | None = None
     additions: list[Addition] = Field(default_factory=list)
 
+    def provenance_for(self, generation: dict[str, Any]) -> Provenance:
+        """That of the calibration whose size is most like the one in these keywords of a pipeline's call."""
+        size = {name: generation[name] for name in ("height", "width", "num_frames") if generation.get(name)}
+        known = [self.provenance, *(addition.provenance for addition in self.additions)]
+        return max(known, key=lambda own: sum(own.generation.get(name) == value for name, value in size.items()))
+
 
 class Masks:
     """Block masks, with all that inference needs to know about them.

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed._functional_collectives import all_to_all_single, all_to_all_single_autograd, wait_tensor
 
 from sinksparse_plugin.ops.projections import Projections
 from sparseattn_core.errors import UnsupportedError
@@ -54,13 +53,16 @@ class Exchange(NamedTuple):
 
     def _swap(self, x: Tensor, dealt: int, gathered: int, whole: int) -> Tensor:
         """Deal one axis out, and gather another, to the length `whole`."""
+        # Not at the top: torch builds without distributed support can't import it.
+        from torch.distributed import _functional_collectives as collectives
+
         sent = x.tensor_split(dist.get_world_size(self.group), dealt)
         own = list(sent[dist.get_rank(self.group)].shape)
         shapes = [[*own[:gathered], share, *own[gathered + 1 :]] for share in _shares(whole, self.group)]
         sizes, flat = list(map(math.prod, shapes)), torch.cat([part.flatten() for part in sent])
         # In torch 2.11 the differentiable one can't be called inside a compiled block's operator.
-        swap = all_to_all_single_autograd if flat.requires_grad else all_to_all_single
-        received = wait_tensor(swap(flat, sizes, [part.numel() for part in sent], self.group))
+        swap = collectives.all_to_all_single_autograd if flat.requires_grad else collectives.all_to_all_single
+        received = collectives.wait_tensor(swap(flat, sizes, [part.numel() for part in sent], self.group))
         return torch.cat(
             [part.view(shape) for part, shape in zip(received.split(sizes), shapes, strict=True)], gathered
         )

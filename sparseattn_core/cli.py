@@ -2,6 +2,7 @@
 
 import io
 import re
+import signal
 import sys
 from collections.abc import Iterable
 from typing import Annotated, TextIO
@@ -16,7 +17,7 @@ from sparseattn_core.errors import InputError
 
 ModelOption = Annotated[str | None, typer.Option(help="A Hub id, a folder, or an embedded model's name.")]
 ConfigOption = Annotated[str | None, typer.Option(help="A recipe's name, or a YAML file.")]
-PromptsOption = Annotated[str | None, typer.Option(help="A .txt, .jsonl, .json or .csv file. Default: the recipe's.")]
+PromptsOption = Annotated[str | None, typer.Option(help="A text, JSON, CSV or TSV file. Default: the recipe's.")]
 ForceOption = Annotated[bool, typer.Option("--force", help="Replace an existing output file.")]
 DeviceOption = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1. Default: the accelerator, if any.")]
 BackendOption = Annotated[Backend, typer.Option(help="auto runs the Triton kernels wherever they can run.")]
@@ -32,11 +33,15 @@ def make_app(description: str) -> typer.Typer:
 def run_app(app: typer.Typer) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A finished answer is not lost to a terminal that lacks its letters.
         sys.stdout.reconfigure(errors="backslashreplace")
+    # By default SIGTERM ends Python at once, and would leave a half-written file's scratch folder behind.
+    before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
         app()
     except InputError as error:
         print(f"Error: {_printable(' '.join(str(error).splitlines()))}", file=sys.stderr)
         sys.exit(1)
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _printable(text: str) -> str:

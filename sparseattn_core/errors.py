@@ -6,7 +6,11 @@ class InputError(ValueError):
 
 
 class ArtifactError(InputError):
-    """An artifact can't be read or written."""
+    """An artifact can't be read."""
+
+
+class WriteError(InputError):
+    """A file can't be written. Whatever was at its path is still there."""
 
 
 class MismatchError(InputError):

@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-import yaml
 from pydantic import AfterValidator, Field
+from ruamel.yaml import YAML, YAMLError
 
 from sparseattn_core.bundled import bundled_folder, find_file
 from sparseattn_core.errors import InputError
@@ -50,9 +50,12 @@ class BaseRecipe(Schema):
         path = find_file(name_or_path, bundled_folder("configs") / plugin, ".yaml")
         text = read_text(path, _MOST_BYTES)
         try:
-            values = yaml.safe_load(text)
-        except (yaml.YAMLError, ValueError, RecursionError) as error:
-            raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+            # YAML 1.2, in which `yes` is text, 0160 is 160, and a repeated key is an error.
+            values = YAML(typ="safe", pure=True).load(text)
+        except (YAMLError, ValueError, TypeError, RecursionError) as error:
+            mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or str(error)
+            where = f"{path}, line {mark.line + 1}," if mark else path
+            raise InputError(f"{where} is not valid YAML: {' '.join(problem.split())[:200]}.") from None
         recipe = cls.parse(values, str(path))
         beside = {key: path.parent / getattr(recipe, key) for key in cls.path_keys if getattr(recipe, key)}
         return recipe.model_copy(update={key: str(file) for key, file in beside.items() if os.path.exists(file)})

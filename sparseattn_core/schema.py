@@ -15,6 +15,15 @@ class Schema(pydantic.BaseModel):
 
     model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
+    @pydantic.field_validator("*", mode="wrap")
+    @classmethod
+    def _true_is_no_number(cls, value: Any, validate: pydantic.ValidatorFunctionWrapHandler) -> Any:
+        result = validate(value)
+        pairs = zip(value, result, strict=False) if isinstance(value, list | tuple) else [(value, result)]
+        if any(isinstance(before, bool) and not isinstance(after, bool) for before, after in pairs):
+            raise ValueError("it must be a number, not true or false")
+        return result
+
     @classmethod
     def parse(cls, values: Any, source: str, error: type[InputError] = InputError) -> Self:
         """Validate `values`. An error names `source` and the first key at fault."""
@@ -31,5 +40,5 @@ class Schema(pydantic.BaseModel):
 
 
 def require_share(name: str, value: float) -> None:
-    if not isinstance(value, Real) or not 0 < value <= 1:
+    if not isinstance(value, Real) or isinstance(value, bool) or not 0 < value <= 1:
         raise InputError(f"{name} must be above 0 and at most 1, not {value!r}.")

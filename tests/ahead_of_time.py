@@ -37,6 +37,7 @@ def compiling_for(capability):
 def shared_bytes_by_kernel(module, capability):
     """Compiles what `module.launch_all(capability)` launches, in a process that doesn't interpret."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["TRITON_DEFAULT_FP_FUSION"] = "0"  # So that a kernel has it only if it asks.
     command = [sys.executable, "-m", "tests.ahead_of_time", module, str(capability)]
     return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
 
@@ -46,5 +47,6 @@ if __name__ == "__main__":
 
     with compiling_for(int(sys.argv[2])) as compiled:
         importlib.import_module(sys.argv[1]).launch_all(int(sys.argv[2]))
+    assert all(kernel.metadata.enable_fp_fusion for kernel in compiled)
     largest_last = sorted(compiled, key=lambda kernel: kernel.metadata.shared)
     print(json.dumps({kernel.name: kernel.metadata.shared for kernel in largest_last}))

@@ -8,9 +8,9 @@ import torch
 import triton
 
 from openattn_plugin.layer import Context
+from sinksparse_plugin.kernels.bits import pack_bits
+from sinksparse_plugin.kernels.block_mask import BlockMask
 from sinksparse_plugin.ops.attention import attend, attend_projections
-from sinksparse_plugin.ops.bits import pack_bits
-from sinksparse_plugin.ops.block_mask import BlockMask
 from sinksparse_plugin.ops.error import block_error, sample_queries
 from sinksparse_plugin.ops.mass import block_mass
 from sinksparse_plugin.ops.projections import Projections

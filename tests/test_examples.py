@@ -1,6 +1,10 @@
 import re
 import runpy
+import shutil
+from datetime import datetime
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 from PIL import Image
 
@@ -44,3 +48,23 @@ def test_llama(chat_model, tmp_path, capsys):
     (tmp_path / "notes.txt").write_text("The ferry leaves at ten. " * 20)
     example("llama.py")(tmp_path / "notes.txt", ["When?", "Where?"], str(chat_model), budget=0.1, max_new_tokens=3)
     assert "8 sparse and 6 dense calls" in capsys.readouterr().out
+
+
+def test_llamas_saved_index_serves_on_another_day(chat_model, tmp_path, capsys, monkeypatch):
+    model = shutil.copytree(chat_model, tmp_path / "model")
+    (model / "chat_template.jinja").write_text("{{ date_string or strftime_now('%d %b') }}: {{ messages[0].content }}")
+    (tmp_path / "notes.txt").write_text("The ferry leaves at ten. " * 20)
+    answers = []
+    for day in (1, 2):
+        clock = SimpleNamespace(now=partial(datetime, 2030, 1, day))
+        monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", clock)
+        example("llama.py")(tmp_path / "notes.txt", ["When?"], str(model), 0.1, 3, tmp_path / "index")
+        answers.append(capsys.readouterr().out.partition("OpenAttention")[0])
+    assert answers[0] == answers[1]
+
+
+def test_nothing_tells_users_to_install_the_project_by_name():
+    """It is not on PyPI, where its name could be anyone's."""
+    root = Path(__file__).parents[1]
+    files = [*root.glob("*.md"), *root.glob("docs/*.md"), *root.glob("*_*/**/*.py")]
+    assert [file for file in files if re.search(r"(install|Upgrade) \W?sinksparse-", file.read_text("utf-8"))] == []

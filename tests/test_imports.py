@@ -11,11 +11,14 @@ def output_of(code):
     return subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
 
 
-def test_sinksparse_runs_without_triton_and_without_the_other_plugin():
+def test_sinksparse_runs_without_triton_distributed_support_and_the_other_plugin():
     code = """
 import sys
 sys.modules["triton"] = sys.modules["openattn_plugin"] = None
 from tests.sinksparse.tiny import Wan, calibrated, sinksparse
+import torch.distributed
+vars(torch.distributed).pop("_functional_collectives", None)
+sys.modules["torch.distributed._functional_collectives"] = None  # As in a build without distributed support.
 model = Wan.model()
 with sinksparse.apply(model, calibrated(Wan, model)) as run:
     Wan.call(model)

@@ -64,6 +64,7 @@ def generate(
     budget: Budget = None,
     preset: Preset = None,
     max_new_tokens: Annotated[int | None, Option(help="Default: the recipe's, or 256.")] = None,
+    thinking: Annotated[bool | None, Option(help="Let a model such as Qwen3 think first. Default: no.")] = None,
     device: cli.DeviceOption = None,
     backend: cli.BackendOption = "auto",
     compile: Annotated[bool, Option(help="On CUDA, compile the decode steps and replay them from graphs.")] = True,
@@ -73,7 +74,7 @@ def generate(
     from openattn_plugin.commands.recipe import Recipe
 
     recipe = Recipe.choose(model, config, "openattn").with_method(preset=preset)
-    recipe = recipe.with_options(geometry=geometry, budget=budget, max_new_tokens=max_new_tokens)
+    recipe = recipe.with_options(geometry=geometry, budget=budget, max_new_tokens=max_new_tokens, thinking=thinking)
     run_generation(recipe, prompt, document, index, device, backend, compile)
 
 

@@ -16,10 +16,18 @@ from openattn_plugin.commands.recipe import Recipe
 from sparseattn_core.cli import progress_bars
 from sparseattn_core.devices import choose_dtype
 from sparseattn_core.errors import InputError
-from sparseattn_core.recipes import given
 
 _MARK = "<the user's text>"
+_FIXED_DATE = "{% macro strftime_now(format) %}01 Jan 2025{% endmacro %}"  # In place of a template's clock.
 _MOST_CHARACTERS_IN_A_TOKEN = 64  # As a mean over a document: a longer one is refused without being tokenised.
+
+
+def context_length(config: Any) -> int:
+    """RoPE scaling extends the context, and configs such as Qwen's don't raise `max_position_embeddings` for it."""
+    rope, length = config.rope_parameters, config.max_position_embeddings
+    if rope["rope_type"] not in ("yarn", "linear", "dynamic"):
+        return length
+    return max(length, int((rope.get("factor") or 1) * rope.get("original_max_position_embeddings", length)))
 
 
 class Chat:
@@ -28,17 +36,23 @@ class Chat:
     A document and a question are tokenised apart, so the document's tokens are the same whatever follows.
     """
 
-    def __init__(self, recipe: Recipe, device: torch.device, format_date: Callable[[str], str] | None = None) -> None:
+    def __init__(self, recipe: Recipe, device: torch.device, has_fixed_date: bool = False) -> None:
         self.recipe, self.device = recipe, device
         self._source = os.path.expanduser(recipe.model)
         self.config = self._load(AutoConfig)
         require_supported(self.config)
+        self.max_tokens = context_length(self.config)
         self.tokenizer = self._load(AutoTokenizer)
         before, after = self.tokenizer.bos_token or "", ""
         if self.tokenizer.chat_template:
             turn = [{"role": "user", "content": _MARK}]
+            template = _FIXED_DATE * has_fixed_date + self.tokenizer.get_chat_template()
             text = self.tokenizer.apply_chat_template(
-                turn, tokenize=False, add_generation_prompt=True, **given(strftime_now=format_date)
+                turn,
+                chat_template=template,
+                tokenize=False,
+                add_generation_prompt=True,
+                enable_thinking=recipe.thinking,
             )
             before, _, after = text.partition(_MARK)
         self._before, self._after = (self.tokenizer.encode(text, add_special_tokens=False) for text in (before, after))
@@ -61,9 +75,9 @@ class Chat:
         return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
 
     def require_room(self, tokens: int) -> None:
-        if tokens >= (limit := self.config.max_position_embeddings):
+        if tokens >= self.max_tokens:
             raise InputError(
-                f"The text has at least {tokens:,} tokens, and the model takes under {limit:,}. Shorten it."
+                f"The text has at least {tokens:,} tokens, and the model takes under {self.max_tokens:,}. Shorten it."
             )
 
     def document_ids(self, document: str) -> list[int]:
@@ -104,11 +118,8 @@ class Chat:
         is_done: Callable[[str], bool] | None = None,
         bars: Progress | None = None,
     ) -> str:
-        inputs, room = (
-            torch.tensor([token_ids], device=self.device),
-            self.config.max_position_embeddings - len(token_ids),
-        )
-        limit = min(most_tokens or self.recipe.max_new_tokens, room)
+        inputs = torch.tensor([token_ids], device=self.device)
+        limit = min(most_tokens or self.recipe.max_new_tokens, self.max_tokens - len(token_ids))
 
         def text_of(output: torch.Tensor) -> str:
             return self.tokenizer.decode(output[0, len(token_ids) :], skip_special_tokens=True)

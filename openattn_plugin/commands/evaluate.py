@@ -4,7 +4,6 @@ import hashlib
 import importlib.metadata
 import json
 from dataclasses import dataclass
-from datetime import date
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,7 +25,7 @@ from sparseattn_core.devices import choose_device, describe
 from sparseattn_core.errors import InputError
 from sparseattn_core.outputs import prepare_output, whole_file
 
-_FIXED_DAY = date(2025, 1, 1)  # Some chat templates hold the date, and a run must resume tomorrow.
+_QUESTION_TOKENS = 48  # Enough for a lookup question and its answer. RULER counts its own in the context.
 _TASK_SETS = {"hard": ruler.HARD, "ruler": ruler.TASKS}
 
 
@@ -60,8 +59,8 @@ class Evaluation:
         files = self.folder / "results.json", self.folder / "quality.png"
         for file in (*files, self.folder / "measurements" / "any"):
             prepare_output(file, force)
-        chat = Chat(self.recipe, choose_device(device), _FIXED_DAY.strftime)
-        chat.require_room(self.context + self.tokens * bool(texts))
+        chat = Chat(self.recipe, choose_device(device), has_fixed_date=True)  # So that a run can resume tomorrow.
+        chat.require_room(self.context + self.tokens * bool(texts) - 1)  # The context may be filled whole.
         token_ids = {name: chat.first_tokens(text, self.context + self.tokens, name) for name, text in texts.items()}
         cases = {name: self._cases(name, chat) for name in tasks}
         for case in (case for own in cases.values() for case in own):
@@ -101,7 +100,9 @@ class Evaluation:
         return names
 
     def _cases(self, name: str, chat: Chat) -> list[Case]:
-        sizes = self.context, self.documents, self.questions
+        """At the model's full context, the documents shrink to leave room for the chat template and the question."""
+        room = chat.max_tokens - len(chat.with_question(chat.document_ids("."), "")) - _QUESTION_TOKENS
+        sizes = min(self.context, room), self.documents, self.questions
         if name == "lookup":
             return lookup_cases(lambda text: len(chat.encode(text)), *sizes)
         return ruler.ruler_cases(name, chat.tokenizer, *sizes)

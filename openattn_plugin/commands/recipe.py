@@ -18,6 +18,7 @@ class Recipe(BaseRecipe):
     geometry: str | None = None
     budget: Share | None = None
     max_new_tokens: PositiveInt = 256
+    thinking: bool = False  # Qwen3 thinks unless told not to, and may use up `max_new_tokens` before it answers.
 
     def apply_keywords(self) -> dict[str, Any]:
         """For `apply`. They are checked here, before the model loads."""

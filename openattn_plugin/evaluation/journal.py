@@ -30,8 +30,5 @@ class Journal:
         return record["result"] if isinstance(record, dict) and record.keys() == {"result"} else None
 
     def put(self, key: Any, result: Any) -> None:
-        try:
-            with whole_file(self._path(key)) as draft:
-                draft.write_text(json.dumps({"result": result}), encoding="utf-8")
-        except OSError as error:
-            raise InputError(f"Can't write to {self._folder}: {error.strerror}. Mend that, and run again.") from None
+        with whole_file(self._path(key)) as draft:
+            draft.write_text(json.dumps({"result": result}), encoding="utf-8")

@@ -29,7 +29,7 @@ _FACT = re.compile(r"^One of the special magic \w+ for (.+) is: (.+)\.$", re.MUL
 
 def require_lm_eval() -> None:
     if not all(map(importlib.util.find_spec, ("lm_eval", "nltk", "wonderwords"))):
-        raise InputError("RULER needs lm-eval. Run `pip install 'sinksparse-openattn[ruler]'`, or use --task lookup.")
+        raise InputError("RULER needs lm-eval. Run `pip install '.[ruler]'` in the checkout, or use --task lookup.")
 
 
 def ruler_cases(name: str, tokenizer: Any, tokens: int, documents: int, questions: int) -> list[Case]:
@@ -39,7 +39,9 @@ def ruler_cases(name: str, tokenizer: Any, tokens: int, documents: int, question
     task = _load_task(_LM_EVAL_NAMES.get(name, name), tokenizer, tokens)
 
     def score(sample: dict[str, Any], answer: str) -> float:
-        return float(task.process_results(sample, [answer])[str(tokens)])
+        share = float(task.process_results(sample, [answer])[str(tokens)])
+        # lm-eval gives the share of the references that are matched. In RULER's QA tasks any one is a right answer.
+        return float(share > 0) if name in ("qa_1", "qa_2") else share
 
     def question_of(sample: dict[str, Any]) -> Question:
         text, most_tokens = sample["input"].rpartition("\n")[2], task.config.generation_kwargs["max_gen_toks"]

@@ -6,10 +6,12 @@ import triton.language as tl
 from torch import Tensor
 
 from openattn_plugin.kernels.shapes import padded
+from sparseattn_core.jit import with_fp_fusion
 
 _TILE, _TILES = 64, 32
 
 
+@with_fp_fusion
 @triton.jit(do_not_specialize=["rows", "clusters"])
 def _assign_kernel(
     points, centroids, labels, sums, counts, rows, clusters,
@@ -49,6 +51,7 @@ def assign_triton(points: Tensor, centroids: Tensor) -> tuple[Tensor, Tensor, Te
     return labels, sums.sum(1)[:, :clusters], counts.sum(1)[:, :clusters]
 
 
+@with_fp_fusion
 @triton.jit(do_not_specialize=["clusters"])
 def _sums_kernel(
     keys, values, members, starts, counts, sums, capacity, clusters,

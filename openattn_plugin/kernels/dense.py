@@ -22,6 +22,7 @@ from openattn_plugin.kernels.parts import (
     store_part,
 )
 from openattn_plugin.kernels.shapes import count_multiprocessors
+from sparseattn_core.jit import with_fp_fusion
 
 if TYPE_CHECKING:
     from openattn_plugin.ops.storage import Storage
@@ -35,6 +36,7 @@ _LAUNCH = {
 _PROGRAMS_ON_A_MULTIPROCESSOR, _MOST_PARTS = 4, 128
 
 
+@with_fp_fusion
 @triton.jit(do_not_specialize=["parts"])
 def _dense_kernel(
     q, new_keys, new_values, keys, values, length, is_real, outs, totals, peaks, scale, capacity, real_stride, parts,
@@ -63,6 +65,7 @@ def _dense_kernel(
     store_part(outs, totals, peaks, out, total, peak, head, part, parts, GROUP)
 
 
+@with_fp_fusion
 @triton.jit(do_not_specialize=["parts"])
 def _merge_dense_kernel(
     outs, totals, peaks, result, length, parts, SIZE: tl.constexpr, PARTS: tl.constexpr, CHAINED: tl.constexpr

@@ -1,12 +1,16 @@
 """The options of `sinksparse`."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
 from sparseattn_core import cli
 from sparseattn_core.paths import expanded
+
+if TYPE_CHECKING:
+    from sinksparse_plugin.commands.recipe import Recipe
+    from sinksparse_plugin.masks import MasksHeader
 
 app = cli.make_app("Training-free sparse attention for Wan2.1 and Z-Image.")
 
@@ -15,6 +19,8 @@ Width = Annotated[int | None, Option(help="In pixels. Default: the recipe's.")]
 Frames = Annotated[int | None, Option(help="Of a video. Default: the recipe's.")]
 Steps = Annotated[int | None, Option(help="Denoising steps. Default: the recipe's.")]
 Guidance = Annotated[float | None, Option(help="The guidance scale. Default: the recipe's.")]
+Guidance2 = Annotated[float | None, Option("--guidance-2", help="The guidance scale of Wan2.2's second expert.")]
+NegativePrompt = Annotated[str | None, Option(help='Default: the recipe\'s. "" is none.')]
 Preset = Annotated[Literal["default", "paper"] | None, Option(help="The method's settings as a whole.")]
 BlockSize = Annotated[int | None, Option(help="Tokens in a block. The kernels take 64 and 128.")]
 GroupSize = Annotated[int | None, Option(help="Tokens in a pooled group. Default: a quarter of a block.")]
@@ -25,6 +31,19 @@ MasksFile = Annotated[str | None, Option(help="A file or hf://owner/repo/file. E
 AllowOtherWeights = Annotated[
     bool, Option("--allow-other-weights", help="Accept masks of another checkpoint of the same shape.")
 ]
+
+
+def _choose_recipe(model: str | None, config: str | None, masks: "MasksHeader | None", *options: Any) -> "Recipe":
+    """The generation's `options` come first, then --config, then what the masks were made at, then --model's recipe."""
+    from sinksparse_plugin.commands.recipe import Generation, Recipe
+
+    recipe, keywords = (
+        Recipe.choose(model, config, "sinksparse"),
+        dict(zip(Generation.model_fields, options, strict=True)),
+    )
+    if masks is not None:
+        recipe = recipe.with_calibrated(masks.provenance_for(keywords), is_overriding=config is None)
+    return recipe.with_generation(**keywords)
 
 
 @app.command()
@@ -50,6 +69,8 @@ def calibrate(
     frames: Frames = None,
     steps: Steps = None,
     guidance: Guidance = None,
+    guidance_2: Guidance2 = None,
+    negative_prompt: NegativePrompt = None,
     int8_qk: Int8 = None,
     compiles: Compile = None,
     device: cli.DeviceOption = None,
@@ -59,11 +80,13 @@ def calibrate(
 ) -> None:
     """Generate a prompt set dense, write masks for the model at that size, and check them on other prompts."""
     from sinksparse_plugin.commands.calibrate import run_calibration
-    from sinksparse_plugin.commands.recipe import Recipe
+    from sinksparse_plugin.masks import MasksHeader
+    from sparseattn_core.artifacts import load_header
 
-    recipe = Recipe.choose(model, config, "sinksparse").with_generation(height, width, frames, steps, guidance)
-    if add:
-        recipe = recipe.like_masks(out)
+    earlier = load_header(out, MasksHeader) if add else None
+    recipe = _choose_recipe(model, config, earlier, height, width, frames, steps, guidance, guidance_2, negative_prompt)
+    if earlier is not None:
+        recipe = recipe.with_method_of(earlier)
     recipe = recipe.with_method(preset=preset, block_size=block_size, group_size=group_size, int8_qk=int8_qk)
     recipe = recipe.with_sparsity(density, tau, target_psnr)
     recipe = recipe.with_options(
@@ -79,7 +102,7 @@ def generate(
     model: cli.ModelOption = None,
     config: cli.ConfigOption = None,
     masks: MasksFile = None,
-    dense: Annotated[bool, Option("--dense", help="Use no masks, for comparison.")] = False,
+    dense: Annotated[bool, Option("--dense", help="Run dense at the same settings, for comparison.")] = False,
     dense_first_steps: Annotated[int, Option(min=0, help="So many first steps stay dense.")] = 0,
     dense_last_steps: Annotated[int, Option(min=0, help="So many last steps stay dense.")] = 0,
     dense_layer: Annotated[list[int] | None, Option(help="A layer that stays dense; repeatable.")] = None,
@@ -89,6 +112,8 @@ def generate(
     frames: Frames = None,
     steps: Steps = None,
     guidance: Guidance = None,
+    guidance_2: Guidance2 = None,
+    negative_prompt: NegativePrompt = None,
     int8_qk: Int8 = None,
     compiles: Compile = None,
     allow_other_weights: AllowOtherWeights = False,
@@ -98,13 +123,21 @@ def generate(
 ) -> None:
     """Generate one video or image with sparse attention."""
     from sinksparse_plugin.commands.generate import find_masks, run_generation
-    from sinksparse_plugin.commands.recipe import Recipe
 
-    recipe = Recipe.choose(model, config, "sinksparse").with_options(compile=compiles)
-    found = None if dense else find_masks(masks, recipe)
-    if found is not None and config is None:
-        recipe = recipe.with_size_of(found.header.provenance.generation)
-    recipe = recipe.with_generation(height, width, frames, steps, guidance)
+    found = None if dense and masks is None else find_masks(masks, model, config)
+    recipe = _choose_recipe(
+        model,
+        config,
+        found.header if found else None,
+        height,
+        width,
+        frames,
+        steps,
+        guidance,
+        guidance_2,
+        negative_prompt,
+    )
+    recipe, found = recipe.with_options(compile=compiles), None if dense else found
     options = {"backend": backend, "int8_qk": int8_qk, "allow_other_weights": allow_other_weights}
     steps_kept = {"dense_first_steps": dense_first_steps, "dense_last_steps": dense_last_steps}
     run_generation(
@@ -131,6 +164,8 @@ def evaluate(
     frames: Frames = None,
     steps: Steps = None,
     guidance: Guidance = None,
+    guidance_2: Guidance2 = None,
+    negative_prompt: NegativePrompt = None,
     int8_qk: Int8 = None,
     compiles: Compile = None,
     allow_other_weights: AllowOtherWeights = False,
@@ -142,14 +177,13 @@ def evaluate(
     """Generate a prompt set dense and sparse on the same seeds, and compare them."""
     from sinksparse_plugin.commands.evaluate import Evaluation
     from sinksparse_plugin.commands.generate import find_masks
-    from sinksparse_plugin.commands.recipe import Recipe
     from sinksparse_plugin.evaluation.vbench import DIMENSIONS
 
-    recipe = Recipe.choose(model, config, "sinksparse").with_options(test_prompts=prompts, compile=compiles)
-    found = find_masks(masks, recipe)
-    if config is None:
-        recipe = recipe.with_size_of(found.header.provenance.generation)
-    recipe = recipe.with_generation(height, width, frames, steps, guidance)
+    found = find_masks(masks, model, config)
+    recipe = _choose_recipe(
+        model, config, found.header, height, width, frames, steps, guidance, guidance_2, negative_prompt
+    )
+    recipe = recipe.with_options(test_prompts=prompts, compile=compiles)
     dimensions = dimension or list(DIMENSIONS if vbench else ())
     options = {"backend": backend, "int8_qk": int8_qk, "allow_other_weights": allow_other_weights}
     Evaluation(recipe, found, expanded(out), seed, lpips, vbench_env, dimensions, options).run(device, force, json)

@@ -1,6 +1,5 @@
 """`sinksparse calibrate`."""
 
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 
@@ -20,7 +19,7 @@ from sparseattn_core.backends import Backend
 from sparseattn_core.cli import progress_bars, say
 from sparseattn_core.devices import choose_device
 from sparseattn_core.errors import InputError, MismatchError
-from sparseattn_core.outputs import prepare_output
+from sparseattn_core.outputs import prepare_output, scratch_folder
 from sparseattn_core.paths import expanded
 from sparseattn_core.prompts import load_prompts
 
@@ -61,7 +60,9 @@ def run_calibration(
             _require_new_grids(out, calibration)
 
     with progress_bars() as bars:
-        _observe(calibration, generator, provenance, finished, checkpoint, processes, bars, check)
+        with scratch_folder(checkpoint.parent) as scratch:
+            parts = processes.gather(scratch / "statistics")
+            _observe(calibration, generator, provenance, finished, checkpoint, parts, processes, bars, check)
         processes.leave()
         if processes.rank:
             return
@@ -91,14 +92,13 @@ def _observe(
     provenance: Provenance,
     finished: int,
     checkpoint: Path,
+    parts: list[Path],
     processes: Processes,
     bars: Progress,
     check: Callable[[], None],
 ) -> None:
-    """In each round every process takes a generation, and the first adds the others' statistics to its own."""
+    """In each round every process takes a generation, and the first adds the others' statistics from their `parts`."""
     prompts, seeds = provenance.prompts, provenance.seeds
-    folder = checkpoint.with_name(f".{checkpoint.name}.parts")
-    parts = [folder / str(rank) for rank in range(processes.size)]
     for first in bars.track(range(finished, len(seeds), processes.size), description="Calibrating"):
         if (seed := first + processes.rank) < len(seeds):
             for observer in calibration.observers.values():
@@ -114,7 +114,6 @@ def _observe(
         if processes.rank == 0:
             for part in parts[1 : len(seeds) - first]:
                 calibration.add_statistics(part)
-            shutil.rmtree(folder, ignore_errors=True)
             so_far = provenance.model_copy(update={"seeds": seeds[: first + processes.size]})
             calibration.save_statistics(checkpoint, overwrite=True, provenance=so_far)
         processes.wait()

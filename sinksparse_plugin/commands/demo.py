@@ -19,7 +19,7 @@ def run_demo(out: Path, prompt: str, seed: int, device_name: str | None, force: 
     require_suffix(out, VIDEO_SUFFIXES)
     prepare_output(out, force)
     recipe, device = Recipe.load("small-wan", "sinksparse"), choose_device(device_name)
-    generator, masks = Generator(recipe, device), find_masks(None, recipe)
+    generator, masks = Generator(recipe, device), find_masks(None, recipe.model, None)
     generator.compile()
     say(f"small-wan on {describe(device)}: {prompt}")
     with progress_bars() as bars:

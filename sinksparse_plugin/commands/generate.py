@@ -17,9 +17,10 @@ from sparseattn_core.outputs import prepare_output, require_suffix
 from sparseattn_core.text import require_unicode
 
 
-def find_masks(source: str | None, recipe: Recipe) -> Masks:
+def find_masks(source: str | None, model: str | None, config: str | None) -> Masks:
     if source is not None:
         return Masks.load(source)
+    recipe = Recipe.choose(model, config, "sinksparse")
     if recipe.model in SMALL_MODELS:
         return Masks.load(bundled_folder("calibration_masks") / f"{recipe.model}.safetensors")
     raise InputError("Give --masks with a file from `sinksparse calibrate`.")
@@ -37,6 +38,7 @@ def run_generation(
 ) -> None:
     """`options` are for `apply`."""
     require_unicode(prompt, "The prompt")
+    require_unicode(recipe.generation.negative_prompt or "", "The negative prompt")
     require_suffix(out, VIDEO_SUFFIXES + IMAGE_SUFFIXES)
     prepare_output(out, force)
     device = choose_device(device_name)
@@ -49,4 +51,5 @@ def run_generation(
     save_frames(frames, out, recipe.fps)
     if run:
         say(run.report())
-    say(f"Wrote {out} in {seconds:.1f} s.")
+    used = {name: value for name, value in generator.settings().items() if name != "negative_prompt"} | recipe.scheduler
+    say(f"Wrote {out} in {seconds:.1f} s, with {', '.join(f'{name} {value}' for name, value in used.items())}.")

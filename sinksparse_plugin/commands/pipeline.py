@@ -12,11 +12,12 @@ from rich.progress import Progress
 from safetensors import SafetensorError
 
 from sinksparse_plugin.adapters import adapted_transformers
-from sinksparse_plugin.commands.recipe import Recipe
+from sinksparse_plugin.commands.recipe import Generation, Recipe
 from sinksparse_plugin.small_models import SMALL_MODELS
 from sparseattn_core.backends import can_compile
 from sparseattn_core.devices import choose_dtype, timed
 from sparseattn_core.errors import InputError
+from sparseattn_core.recipes import given
 
 
 class Generator:
@@ -30,6 +31,15 @@ class Generator:
         self.has_frames = self._makes_video and recipe.generation.num_frames != 1
         if unknown := sorted(recipe.generation.keywords().keys() - self._parameters.keys()):
             raise InputError(f"{type(self.pipe).__name__} takes no {unknown[0]}. Leave it out.")
+
+    def settings(self) -> dict[str, Any]:
+        """The generation's keywords as they are used, with the pipeline's defaults filled in."""
+        defaults = {name: own.default for name, own in self._parameters.items() if name in Generation.model_fields}
+        return given(**defaults) | self.recipe.generation.keywords()
+
+    def scheduler_settings(self) -> dict[str, Any]:
+        settings = {name: value for name, value in self.pipe.scheduler.config.items() if not name.startswith("_")}
+        return {"class": type(self.pipe.scheduler).__name__, **settings}
 
     def compile(self) -> None:
         """Once attention is sparse, the work round it is most of a call, and compiling halves that."""
@@ -90,6 +100,9 @@ def _load_pipeline(recipe: Recipe, device: torch.device) -> Any:
     adapted_transformers(pipe)
     if unknown := sorted(recipe.scheduler.keys() - pipe.scheduler.config.keys()):
         raise InputError(f"{type(pipe.scheduler).__name__} has no setting {unknown[0]!r}. Mend the recipe.")
+    for name, value in recipe.scheduler.items():
+        if isinstance(value, bool) and type(pipe.scheduler.config[name]) in (int, float):
+            raise InputError(f"The scheduler's {name} must be a number, not true or false. Mend the recipe.")
     pipe.scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config, **recipe.scheduler)
     pipe.set_progress_bar_config(disable=True)
     if recipe.offload == "model" and device.type != "cpu":

@@ -1,12 +1,10 @@
 """A diffusion model's recipe, and the command-line options that override it."""
 
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, StrictBool, model_validator
 
-from sinksparse_plugin.masks import MasksHeader
-from sparseattn_core.artifacts import load_header
+from sinksparse_plugin.masks import MasksHeader, Provenance
 from sparseattn_core.recipes import BaseRecipe, DtypeName, given
 from sparseattn_core.schema import Schema, Share
 
@@ -22,10 +20,12 @@ class Generation(Schema):
     num_frames: PositiveInt | None = None
     num_inference_steps: PositiveInt | None = None
     guidance_scale: NonNegativeFloat | None = None
+    guidance_scale_2: NonNegativeFloat | None = None  # Of Wan2.2's second expert.
     negative_prompt: str | None = None
 
     def keywords(self) -> dict[str, Any]:
-        return self.model_dump(exclude_none=True)
+        """An empty negative prompt is left out, as it is the pipelines' default."""
+        return {name: value for name, value in self if value not in (None, "")}
 
 
 class Recipe(BaseRecipe):
@@ -51,21 +51,23 @@ class Recipe(BaseRecipe):
             raise ValueError("give only one of density, tau and target_psnr")
         return self
 
-    def with_generation(
-        self, height: int | None, width: int | None, frames: int | None, steps: int | None, guidance: float | None
-    ) -> Self:
-        sizes = given(height=height, width=width, num_frames=frames, num_inference_steps=steps, guidance_scale=guidance)
-        return self._with(generation={**self.generation.keywords(), **sizes})
+    def with_generation(self, **keywords: Any) -> Self:
+        """Command-line options override the recipe. Those left out are None."""
+        return self._with(generation={**dict(self.generation), **given(**keywords)})
 
-    def like_masks(self, path: Path) -> Self:
+    def with_calibrated(self, provenance: Provenance, is_overriding: bool) -> Self:
+        """With the size, steps, guidance and scheduler that masks were made at: over the recipe's, or in their gaps."""
+        calibrated = {name: value for name, value in provenance.generation.items() if name in Generation.model_fields}
+        generations, schedulers = [calibrated, given(**dict(self.generation))], [provenance.scheduler, self.scheduler]
+        if is_overriding:
+            generations.reverse()
+            schedulers.reverse()
+        return self._with(generation=generations[0] | generations[1], scheduler=schedulers[0] | schedulers[1])
+
+    def with_method_of(self, header: MasksHeader) -> Self:
         """With the settings and the sparsity of a file."""
-        header = load_header(path, MasksHeader)
         sparsity = header.provenance.density, header.provenance.tau, None
         return self._with(method=header.settings.model_dump()).with_sparsity(*sparsity)
-
-    def with_size_of(self, generation: dict[str, Any]) -> Self:
-        height, width, frames = map(generation.get, ("height", "width", "num_frames"))
-        return self.with_generation(height, width, frames, None, None)
 
     def with_sparsity(self, density: float | None, tau: float | None, target_psnr: float | None) -> Self:
         sparsity = {"density": density, "tau": tau, "target_psnr": target_psnr}

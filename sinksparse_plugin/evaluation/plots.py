@@ -3,8 +3,8 @@
 from matplotlib.figure import Figure
 
 from sinksparse_plugin.adapters.base import format_grid
+from sinksparse_plugin.kernels.bits import unpack_bits
 from sinksparse_plugin.masks import Masks
-from sinksparse_plugin.ops.bits import unpack_bits
 
 
 def plot_masks(masks: Masks, place: int, phase: int, layer: int, head: int) -> Figure:

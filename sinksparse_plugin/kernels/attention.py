@@ -14,7 +14,9 @@ then redoes, with a running maximum, any tile that left the range. float16 takes
 `hopper.py` has a faster "fixed" pass for the usual settings.
 """
 
+import functools
 import math
+import warnings
 from typing import TYPE_CHECKING
 
 import torch
@@ -24,12 +26,13 @@ from torch import Tensor
 
 from sinksparse_plugin.kernels import tiles
 from sinksparse_plugin.kernels.block_lists import disjoint_biases, list_blocks
+from sinksparse_plugin.kernels.block_mask import BlockMask
 from sinksparse_plugin.kernels.pooling import Pooled, pool, real_keys
 from sinksparse_plugin.kernels.rounding import KEY_TILE, round_rows
 from sinksparse_plugin.kernels.rows import edge_biases, find_row, is_in_range, is_query
+from sparseattn_core.jit import with_fp_fusion
 
 if TYPE_CHECKING:
-    from sinksparse_plugin.ops.block_mask import BlockMask
     from sinksparse_plugin.ops.pattern import Pattern
 
 
@@ -67,6 +70,7 @@ def _accumulate(out, total, peak, q, k, steps, v, batch, head, start, scale, bia
     return out, total + tl.sum(weights, 1), peak
 
 
+@with_fp_fusion
 @triton.jit(do_not_specialize=["tokens", "masked", "mask_start", "heads", "heads_per_mask", "exact_programs", "rows"])
 def _attention_kernel(
     q, k, v, pooled_k, pooled_v, query_steps, steps, pooled_steps, biases, bits, lists, counts, schedule,
@@ -137,17 +141,19 @@ def hybrid_attention_triton(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    mask: "BlockMask",
+    mask: BlockMask,
     pattern: "Pattern",
     exact_tokens: int,
     key_mask: Tensor | None,
     places: Tensor | None,
     centre: Tensor | None,
     pooled: Pooled | None = None,
+    on_hopper_kernel: bool | None = None,
 ) -> Tensor:
     """(batch, tokens, heads, head size), with each token's output at its place.
 
-    8-bit keys are rounded about `centre`. It pools unless given `pooled`.
+    8-bit keys are rounded about `centre`. It pools unless given `pooled`. Only the check of Hopper's kernel gives
+    `on_hopper_kernel`.
     """
     (batch, heads, tokens, size), (masks, _, blocks, _) = q.shape, mask.bits.shape
     masked, (q, k, v) = tokens - exact_tokens, map(tiles.aligned, (q, k, v))
@@ -176,7 +182,9 @@ def hybrid_attention_triton(
         constants = {"COMPENSATION": pattern.compensation, "HAS_MASK": key_mask is not None}
         passes = ["running"] if v.dtype == torch.float16 else ["fixed", "repair"]
         is_usual = q.dtype == torch.bfloat16 and pattern.block_size == 128 and mask_start >= masked
-        if is_usual and tiles.has_warp_roles(q.device):
+        if on_hopper_kernel is None and is_usual:
+            on_hopper_kernel = hopper_kernel_works(q.device, size, pattern, key_mask is not None, places is not None)
+        if on_hopper_kernel:
             from sinksparse_plugin.kernels.hopper import fixed_pass
 
             fixed_pass((q, k, v, pooled_k, pooled_v), arguments, programs, **constants)
@@ -194,3 +202,44 @@ def hybrid_attention_triton(
                 KEYS=tiles.KEYS, **{} if is_tuned else tile.all_kwargs(),
             )  # fmt: skip
     return result
+
+
+@functools.cache
+def hopper_kernel_works(
+    device: torch.device, size: int, pattern: "Pattern", has_key_mask: bool, has_places: bool
+) -> bool:
+    """Whether this variant of Hopper's kernel compiles, and agrees with the general kernel on a small ragged problem.
+
+    Gluon is experimental, so any release of Triton may break it. Triton's interpreter can't run it at all.
+    """
+    if not tiles.is_hopper(device) or triton.knobs.runtime.interpret:
+        return False
+    tokens, exact_tokens, noise = 700, 70, torch.Generator(device).manual_seed(0)
+    q, k, v = torch.randn(3, 2, 2, tokens, size, generator=noise, device=device, dtype=torch.bfloat16)
+    rows = torch.tensor([0b00001, 0b10110, 0b01100, 0b11111, 0b10001], dtype=torch.uint8, device=device)
+    key_mask = torch.rand(2, exact_tokens, generator=noise, device=device) < 0.7 if has_key_mask else None
+    places = torch.arange(tokens, device=device).flip(0) if has_places else None
+    problem = (
+        q,
+        k,
+        v,
+        BlockMask(rows.view(1, 1, -1, 1).expand(1, 2, -1, 1)),
+        pattern,
+        exact_tokens,
+        key_mask,
+        places,
+        None,
+    )
+    expected = hybrid_attention_triton(*problem, on_hopper_kernel=False).float()
+    try:
+        found = hybrid_attention_triton(*problem, on_hopper_kernel=True)
+        if ((found - expected).norm(dim=-1) <= 0.03 * expected.norm(dim=-1)).all():
+            return True
+        cause = "its results differ from the general kernel's"
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Importing and compiling fail with errors of many types.
+        cause = f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2]}"
+    message = f"Sink-Sparse takes its general kernel, a fifth slower. Hopper's fails under Triton {triton.__version__}"
+    warnings.warn(f"{message}: {cause}", stacklevel=1)
+    return False

@@ -9,18 +9,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparseattn_core.jit import with_fp_fusion
+
 
 @triton.jit
 def is_kept(row_bits, block, where):
     return (tl.load(row_bits + block // 8, where, other=0).to(tl.int32) >> (block % 8)) & 1
 
 
+@with_fp_fusion
 @triton.jit(do_not_specialize=["blocks", "whole_blocks"])
 def _list_kernel(bits, lists, counts, blocks, whole_blocks, WIDTH: tl.constexpr):
     row, head = tl.program_id(0), tl.program_id(1).to(tl.int64)
     block = tl.arange(0, WIDTH)
     is_whole = block < whole_blocks
-    kept = is_kept(bits + (head * blocks + row) * tl.cdiv(blocks, 8), block, is_whole & (row < blocks))
+    is_in_mask = block < tl.where(row < blocks, whole_blocks, 0)
+    kept = is_kept(bits + (head * blocks + row) * tl.cdiv(blocks, 8), block, is_in_mask)
     kept = tl.where(row < blocks, kept, is_whole.to(tl.int32))
     list_row = head * (blocks + 1) + row
     tl.store(lists + list_row * blocks + tl.cumsum(kept, 0) - 1, block, kept != 0)
@@ -40,6 +44,7 @@ def list_blocks(bits: Tensor, whole_blocks: int) -> tuple[Tensor, Tensor]:
     return lists, counts
 
 
+@with_fp_fusion
 @triton.jit(do_not_specialize=["blocks", "heads_per_mask"])
 def _bias_kernel(bits, log2_counts, biases, blocks, heads_per_mask, groups, GROUPS: tl.constexpr, WIDTH: tl.constexpr):
     row, head, batch = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)

@@ -15,12 +15,14 @@ from sinksparse_plugin.kernels.constants import SAMPLES
 from sinksparse_plugin.kernels.mass import masked_logits
 from sinksparse_plugin.kernels.pooling import pool
 from sinksparse_plugin.kernels.tiles import aligned, row_descriptor
+from sparseattn_core.jit import with_fp_fusion
 
 _QUERIES, _KEYS = 64, 64
 _LIFT = tl.constexpr(10)  # Weights are 2¹⁰ times as large, which keeps small ones out of float16's subnormals.
 _SQUARED_DROP = tl.constexpr(4.0**-_LIFT.value)
 
 
+@with_fp_fusion
 @triton.jit(do_not_specialize=["tokens", "masked"])
 def _error_kernel(
     q, k, v, pooled_k, pooled_v, log2_counts, query_weights, key_mask, errors, groups, tokens, masked, scale, log2_cap,

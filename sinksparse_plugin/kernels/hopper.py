@@ -17,10 +17,12 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from sinksparse_plugin.kernels.rows import edge_biases, find_row, is_in_range, is_query
+from sparseattn_core.jit import with_fp_fusion
 
 _BLOCK, _HALF, _STAGES = gl.constexpr(128), gl.constexpr(64), gl.constexpr(2)
 _LOGITS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
 _NOTE_FIELDS = gl.constexpr(8)  # What the loader tells the groups of a turn. The first is the turn, or -1 at the end.
+_tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # Its name before Triton 3.8.
 
 
 @gluon.jit
@@ -45,7 +47,7 @@ def _push(ring, count, descriptor, batch, head, start):
     stage = count % _STAGES
     mbarrier.wait(freed.index(stage), (count // _STAGES & 1) ^ 1)
     mbarrier.expect(loaded.index(stage), descriptor.block_type.nbytes)
-    tma.async_copy_global_to_shared(descriptor, [batch, head, start, 0], loaded.index(stage), tiles.index(stage))
+    _tma_load(descriptor, [batch, head, start, 0], loaded.index(stage), tiles.index(stage))
     return count + 1
 
 
@@ -82,7 +84,7 @@ def _load(descriptors, memory, mask, sizes, counter, turns, COMPENSATION: gl.con
             notes.index(n).store(gl.full([1], note[n], gl.int32, ONE))
         mbarrier.expect(noted.index(0), 2 * q.block_type.nbytes)
         for n in gl.static_range(2):
-            tma.async_copy_global_to_shared(q, [batch, head, first + n * _HALF, 0], noted.index(0), queries.index(n))
+            _tma_load(q, [batch, head, first + n * _HALF, 0], noted.index(0), queries.index(n))
         for start in range(_first_edge_tile(edge, tokens), tokens, _BLOCK):
             key_tiles = _push(keys, key_tiles, k, batch, head, start)
             value_tiles = _push(values, value_tiles, v, batch, head, start)
@@ -189,6 +191,7 @@ def _attend(shared, GROUP: gl.constexpr, COMPENSATION: gl.constexpr, HAS_MASK: g
         turn = _noted(notes, 0)
 
 
+@with_fp_fusion
 @gluon.jit(
     do_not_specialize=["heads", "heads_per_mask", "exact_turns", "rows", "tokens", "masked", "mask_start", "turns"]
 )

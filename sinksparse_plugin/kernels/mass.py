@@ -13,6 +13,7 @@ from torch import Tensor
 
 from sinksparse_plugin.kernels.pooling import real_keys
 from sinksparse_plugin.kernels.tiles import aligned, row_descriptor
+from sparseattn_core.jit import with_fp_fusion
 
 
 @triton.jit
@@ -24,6 +25,7 @@ def masked_logits(
     return tl.dot(queries, keys.T) * scale + tl.where(is_real, 0.0, -math.inf)[None, :]
 
 
+@with_fp_fusion
 @triton.jit(do_not_specialize=["tokens", "masked"])
 def _mass_kernel(q, k, key_mask, sums, tokens, masked, scale, BLOCK: tl.constexpr, HEAD: tl.constexpr):
     row, head, batch = tl.program_id(0), tl.program_id(1), tl.program_id(2)

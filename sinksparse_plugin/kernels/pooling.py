@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sinksparse_plugin.kernels.tiles import KEYS
+from sparseattn_core.jit import with_fp_fusion
 
 _GROUPS = 16
 
@@ -41,6 +42,7 @@ def real_keys(key_mask, batch, positions, end, mask_start, tokens, HAS_MASK: tl.
     return is_real
 
 
+@with_fp_fusion
 @triton.jit(do_not_specialize=["tokens", "masked", "mask_start"])
 def _pool_kernel(
     k, v, key_mask, pooled_k, pooled_v, log2_counts, k_strides, v_strides, groups, tokens, masked, mask_start,

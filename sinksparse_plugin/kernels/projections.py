@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sinksparse_plugin.kernels.pooling import Pooled, count_groups
+from sparseattn_core.jit import with_fp_fusion
 
 if TYPE_CHECKING:
     from sinksparse_plugin.ops.projections import Projections
@@ -45,7 +46,8 @@ def _prepare(
 
     following = tl.load(x)  # Triton's own pipelining takes a layout that makes the sums far dearer.
     for head in tl.range(heads, num_stages=1):
-        own, following = following.to(tl.float32), tl.load(x + (head + 1) * HEAD, head + 1 < heads)
+        ahead = (head + 1) * HEAD
+        own, following = following.to(tl.float32), tl.load(x + ahead, ahead + coordinate[None, :] < heads * HEAD)
         if weight is not None:
             if ALL_HEADS:
                 own *= gain * tl.load(weight + head * HEAD + coordinate[None, :])
@@ -60,9 +62,11 @@ def _prepare(
         if pooled is not None:
             count = tl.minimum(tl.maximum(masked - group * TILE, 1), TILE)
             mean = tl.sum(tl.where(position < masked, own, 0.0), 0) / count
-            tl.store(pooled + ((batch * heads + head) * groups + group) * HEAD + coordinate, mean, group < groups)
+            in_head = group * HEAD + coordinate
+            tl.store(pooled + (batch * heads + head) * groups * HEAD + in_head, mean, in_head < groups * HEAD)
 
 
+@with_fp_fusion
 @triton.jit(do_not_specialize=["tokens", "masked"])
 def _projections_kernel(
     q, k, v, q_strides, k_strides, v_strides, q_weight, k_weight, cos, sin, angle_strides, order,

@@ -6,10 +6,12 @@ import triton.language as tl
 from torch import Tensor
 
 from sinksparse_plugin.kernels import constants
+from sparseattn_core.jit import with_fp_fusion
 
 KEY_TILE, _LIMIT = tl.constexpr(constants.KEY_TILE), tl.constexpr(constants.INT8_LIMIT)
 
 
+@with_fp_fusion
 @triton.jit(do_not_specialize=["rows"])
 def _round_kernel(x, strides, centres, digits, steps, rows, HEAD: tl.constexpr):
     head, batch = tl.program_id(1).to(tl.int64), tl.program_id(2).to(tl.int64)

@@ -5,7 +5,6 @@ import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-GLUON_RELEASES = "3.6.", "3.7."  # It is experimental, so it is used only under those that it is tested with.
 KEYS = 64  # In a tile. Its queries are a block's.
 # Two of these fit on a multiprocessor, so that one's softmax hides behind the other's matrix products.
 HOPPER_TILE = triton.Config({}, num_warps=4, num_stages=2)
@@ -18,11 +17,6 @@ def is_hopper(device: torch.device) -> bool:
     if arch := triton.knobs.runtime.override_arch:
         return arch == "sm90"
     return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] == 9
-
-
-def has_warp_roles(device: torch.device) -> bool:
-    """Gluon can't be interpreted."""
-    return is_hopper(device) and triton.__version__.startswith(GLUON_RELEASES) and not triton.knobs.runtime.interpret
 
 
 def aligned(x: Tensor) -> Tensor:

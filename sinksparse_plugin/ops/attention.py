@@ -5,9 +5,9 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from sinksparse_plugin.kernels.bits import pack_bits
+from sinksparse_plugin.kernels.block_mask import BlockMask
 from sinksparse_plugin.ops.attention_torch import hybrid_attention_torch
-from sinksparse_plugin.ops.bits import pack_bits
-from sinksparse_plugin.ops.block_mask import BlockMask
 from sinksparse_plugin.ops.blocks import block_obstacle, check_inputs, count_blocks, needs_gradients
 from sinksparse_plugin.ops.pattern import Compensation, Pattern
 from sinksparse_plugin.ops.projections import Projections

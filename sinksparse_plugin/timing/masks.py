@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from sinksparse_plugin.kernels.bits import pack_bits, unpack_bits
 from sinksparse_plugin.masks import Masks
-from sinksparse_plugin.ops.bits import pack_bits, unpack_bits
 from sparseattn_core.bundled import bundled_folder
 
 

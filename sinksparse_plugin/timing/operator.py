@@ -13,8 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask as FlexMask
 from torch.nn.attention.flex_attention import flex_attention
 
+from sinksparse_plugin.kernels.block_mask import BlockMask
 from sinksparse_plugin.ops.attention import attend, attend_projections, hybrid_attention
-from sinksparse_plugin.ops.block_mask import BlockMask
 from sinksparse_plugin.ops.blocks import block_obstacle, count_blocks
 from sinksparse_plugin.ops.projections import Projections
 from sinksparse_plugin.settings import Settings

@@ -44,6 +44,7 @@ def test_a_full_disk_leaves_the_old_file_whole(path):
         save_artifact(path, Note(text="new"), {}, overwrite=True)
     assert torch.equal(load_artifact(path, Note)[1]["x"], torch.arange(100))
     assert list(path.parent.iterdir()) == [path]
+    assert [own.name for own in path.parents[2].iterdir()] == ["new"]  # The temporary folder has no half of a copy.
 
 
 @pytest.mark.parametrize(
@@ -68,10 +69,42 @@ def test_a_file_past_its_kinds_limit_is_refused(path, monkeypatch):
         load_artifact(path, Note)
 
 
-def test_a_hub_file_is_fetched(path):
+@pytest.mark.parametrize(
+    ("start", "repo_type", "revision"),
+    [
+        ("owner/repo@v1", "model", "v1"),
+        ("models/owner/repo", "model", None),
+        ("datasets/owner/repo", "dataset", None),
+        ("owner/repo@refs/pr/3", "model", "refs/pr/3"),
+    ],
+)
+def test_a_hub_file_is_fetched(path, start, repo_type, revision):
     with mock.patch("huggingface_hub.hf_hub_download", return_value=str(path)) as download:
-        assert load_artifact("hf://owner/repo@v1/folder/note.safetensors", Note)[0].text == "old"
-    download.assert_called_once_with("owner/repo", "folder/note.safetensors", revision="v1")
+        assert load_artifact(f"hf://{start}/folder/note.safetensors", Note)[0].text == "old"
+    download.assert_called_once_with("owner/repo", "folder/note.safetensors", repo_type=repo_type, revision=revision)
+
+
+@pytest.mark.parametrize("uri", ["hf://", "hf://owner/repo", "hf://buckets/owner/name/file"])
+def test_a_hub_address_with_no_file_in_a_repository_is_refused(uri):
+    with pytest.raises(ValueError, match="Can't fetch"):
+        load_artifact(uri, Note)
+
+
+@pytest.mark.parametrize("header_type", [Note, LaterNote])
+def test_no_flipped_bit_changes_what_a_file_gives(tmp_path, header_type):
+    path, tensors = tmp_path / "note", {"x": torch.arange(6.0).view(2, 3).bfloat16(), "y": torch.tensor(True)}
+    save_artifact(path, header_type(text="12"), tensors, overwrite=False)
+    data, refused = path.read_bytes(), 0
+    for bit in range(8 * len(data)):
+        path.write_bytes((int.from_bytes(data, "little") ^ 1 << bit).to_bytes(len(data), "little"))
+        try:
+            header, found = load_artifact(path, header_type)
+        except ValueError:
+            refused += 1
+            continue
+        assert header.text == "12"
+        torch.testing.assert_close(found, tensors, rtol=0, atol=0)
+    assert refused > 7 * len(data)
 
 
 def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):

@@ -18,6 +18,7 @@ def test_a_recipe_is_the_same_in_any_encoding_and_finds_files_beside_it(tmp_path
     ("text", "message"),
     [
         pytest.param(_START + "dtyp: float16", "unknown key 'dtyp'", id="misspelt"),
+        pytest.param(_START + "method:\n  a: 1\nmethod:\n  b: 2", 'line 5, .* duplicate key "method"', id="twice"),
         pytest.param("", "valid dictionary", id="empty"),
         pytest.param("model: 2025-13-45", "not valid YAML", id="no date"),
         pytest.param("model: !!python/object/apply:print []", "not valid YAML", id="code"),

@@ -5,11 +5,11 @@ from unittest import mock
 
 import pytest
 import torch
-from transformers import pipeline
+from transformers import Qwen3Config, pipeline
 
 import openattn_plugin as openattn
 from openattn_plugin.commands.app import main
-from openattn_plugin.commands.chat import Chat
+from openattn_plugin.commands.chat import Chat, context_length
 from openattn_plugin.commands.recipe import Recipe
 from openattn_plugin.inference import prefill
 from openattn_plugin.timing.recording import Recording
@@ -98,6 +98,34 @@ def test_bad_input_is_one_line_before_the_weights_load(chat_model, tmp_path, mon
     assert run_command(main, *arguments, "--model", chat_model) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+@pytest.mark.parametrize(
+    ("rope", "expected"),
+    [
+        ({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}, 131072),
+        ({"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 8192}, 40960),
+        ({"rope_type": "dynamic", "factor": 2.0}, 81920),
+        ({"rope_type": "default"}, 40960),
+    ],
+)
+def test_rope_scaling_extends_the_context(rope, expected):
+    assert context_length(Qwen3Config(max_position_embeddings=40960, rope_parameters=rope)) == expected
+
+
+@pytest.mark.parametrize(("options", "end"), [({}, "<think></think>"), ({"thinking": True}, "")])
+def test_a_model_thinks_only_when_asked(chat_model, tmp_path, options, end):
+    template = "{{ messages[0].content }}{% if enable_thinking is false %}<think></think>{% endif %}"
+    (shutil.copytree(chat_model, tmp_path / "model") / "chat_template.jinja").write_text(template)
+    chat = Chat(Recipe(model=str(tmp_path / "model"), **options), torch.device("cpu"))
+    assert chat.tokenizer.decode(chat.with_question([], "Why?")) == "Why?" + end
+
+
+def test_an_evaluations_chat_template_has_a_fixed_date(chat_model, tmp_path):
+    template = "{{ strftime_now('%d %b %Y') }}: {{ messages[0].content }}"
+    (shutil.copytree(chat_model, tmp_path / "model") / "chat_template.jinja").write_text(template)
+    chat = Chat(Recipe(model=str(tmp_path / "model")), torch.device("cpu"), has_fixed_date=True)
+    assert chat.tokenizer.decode(chat.document_ids("")) == "01 Jan 2025: "
 
 
 def test_truncated_weights_are_one_line(chat_model, tmp_path, capsys):

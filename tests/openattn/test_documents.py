@@ -6,10 +6,11 @@ from functools import partial
 import peft
 import pytest
 import torch
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 import openattn_plugin as openattn
+from openattn_plugin.index_file import IndexHeader
+from sparseattn_core.artifacts import load_header, save_artifact
 from tests.openattn.tiny import cache_of, generate, llama, tokens, with_cache
 from tests.support import error
 
@@ -178,8 +179,7 @@ def test_an_index_loads_into_another_dtype(model, document, saved):
 )
 def test_a_damaged_index_is_refused(model, saved, name, damage, message):
     tensors, bad = load_file(saved), saved.with_name("bad.safetensors")
-    with safe_open(saved, "pt") as file:
-        save_file(tensors | {name: damage(tensors[name]).contiguous()}, bad, file.metadata())
+    save_artifact(bad, load_header(saved, IndexHeader), tensors | {name: damage(tensors[name])}, overwrite=False)
     with pytest.raises(ValueError, match=message):
         openattn.OpenAttentionCache.load(bad, model)
 

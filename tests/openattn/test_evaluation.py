@@ -1,6 +1,7 @@
 import json
 import math
 import shutil
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -105,7 +106,7 @@ def test_a_method_that_cannot_run_is_refused_before_a_document_is_read(evaluate,
         (["--preset", "best"], "preset must be"),
         (["--text", "missing.txt"], "Can't read"),
         (["--text", "text.txt", "--context", 1020], "takes under 1,024"),
-        (["--context", 1020], "takes under 1,024"),
+        (["--context", 1025], "takes under 1,024"),
         (["--text", "short.txt"], "has 5 tokens, and 420 are needed"),
     ],
 )
@@ -146,6 +147,24 @@ def test_ruler_comes_from_lm_eval_and_is_the_same_each_time(task, questions):
             key = question.text.partition(" for ")[2].partition(" mentioned")[0]
             assert f" for {key} is: {question.expected[0]}." in case.document
             assert key in question.answer_start
+
+
+def test_a_task_may_have_the_models_whole_context(evaluate):
+    rows = evaluate("--context", 1024, "--budget", 0.1, "--documents", 1)["tasks"]["lookup"]
+    assert [row["questions"] for row in rows] == [2, 2]
+    assert 0.08 < rows[1]["rows_read"] <= 0.1
+
+
+@pytest.mark.parametrize(("name", "expected"), [("qa_1", 1), ("niah_multivalue", 0.5)])
+def test_any_one_reference_answers_a_qa_question(name, expected):
+    from lm_eval.tasks.ruler.common_utils import process_results_part
+
+    sample = {"input": "text\nWhere?", "gen_prefix": "", "outputs": ["Oslo", "in Norway"], "max_length": 4096}
+    config = SimpleNamespace(generation_kwargs={"max_gen_toks": 32})
+    task = SimpleNamespace(eval_docs=[sample], process_results=process_results_part, config=config)
+    with mock.patch("openattn_plugin.evaluation.ruler._load_task", return_value=task):
+        ((_, (question,)),) = ruler_cases(name, None, 4096, 1, 1)
+    assert (question.score("oslo"), question.score("Bergen")) == (expected, 0)
 
 
 def test_intervals_and_kept_answers():

@@ -1,4 +1,9 @@
+import functools
 import json
+import re
+import subprocess
+import sys
+from unittest import mock
 
 import imageio.v3 as imageio
 import pytest
@@ -8,6 +13,7 @@ import sinksparse_plugin as sinksparse
 from sinksparse_plugin.commands.app import main
 from sinksparse_plugin.commands.recipe import Recipe
 from sparseattn_core.bundled import bundled_folder
+from tests.sinksparse.pipelines import wan
 from tests.support import run_command
 
 SMALL = ["--model", "small-wan", "--steps", 2]
@@ -112,3 +118,77 @@ def test_a_quoted_number_in_a_recipes_scheduler_is_a_number(tmp_path):
     (tmp_path / "r.yaml").write_text("model: m\nscheduler: {flow_shift: '2.5', solver_type: bh1, thresholding: false}")
     expected = {"flow_shift": 2.5, "solver_type": "bh1", "thresholding": False}
     assert Recipe.load(tmp_path / "r.yaml", "sinksparse").scheduler == expected
+
+
+def test_a_recipes_numbers_are_decimal_and_neither_yes_nor_true_is_one(tmp_path):
+    def load(text):
+        (tmp_path / "r.yaml").write_text(f"model: m\n{text}")
+        return Recipe.load(tmp_path / "r.yaml", "sinksparse")
+
+    recipe = load("compile: no\ngeneration: {height: 0160, negative_prompt: no}")
+    assert (recipe.compile, recipe.generation.height, recipe.generation.negative_prompt) == (False, 160, "no")
+    for text in ("density: yes", "density: true", "generation: {height: on}", "generation: {num_frames: 1:21}"):
+        with pytest.raises(ValueError, match=r"number|integer"):
+            load(text)
+
+
+def test_generate_and_evaluate_run_at_the_steps_guidance_and_scheduler_of_the_masks(tmp_path):
+    (tmp_path / "r.yaml").write_text("model: small-wan\nchecks: 0\nprompts: p.txt\nscheduler: {flow_shift: 7.0}")
+    (tmp_path / "p.txt").write_text("a cat")
+    made = ["--height", 32, "--width", 48, "--frames", 5, "--steps", 3, "--guidance", 2, "--negative-prompt", "a dog"]
+    masks, calls, call = tmp_path / "masks", [], WanPipeline.__call__
+    assert run_command(main, "calibrate", "--config", tmp_path / "r.yaml", *made, "--out", masks) == 0
+
+    @functools.wraps(call)
+    def recorded(pipe, **keywords):
+        names = "height", "num_inference_steps", "guidance_scale", "negative_prompt"
+        calls.append((*map(keywords.get, names), pipe.scheduler.config.flow_shift))
+        return call(pipe, **keywords)
+
+    source = ["--model", "small-wan", "--masks", masks, "--device", "cpu"]
+    generate = ["generate", *source, "--prompt", "a cat", "--out", tmp_path / "cat.gif", "--force"]
+    with mock.patch.object(WanPipeline, "__call__", recorded):
+        for options in ([], ["--dense"], ["--steps", 2, "--negative-prompt", ""]):
+            assert run_command(main, *generate, *options) == 0
+    assert calls == [(32, 3, 2, "a dog", 7)] * 2 + [(32, 2, 2, None, 7)]
+
+    assert run_command(main, "evaluate", *source, "--prompts", tmp_path / "p.txt", "--out", tmp_path) == 0
+    results, page = json.loads((tmp_path / "results.json").read_text()), (tmp_path / "index.html").read_text()
+    assert (results["generation"]["num_inference_steps"], results["scheduler"]["flow_shift"]) == (3, 7)
+    cells = dict(re.findall(r"<td>(\w+)</td><td>(.*?)</td>", page))
+    assert (cells["num_inference_steps"], cells["guidance_scale"], cells["flow_shift"]) == ("3", "2.0", "7")
+
+
+def test_each_of_two_experts_has_a_guidance_scale_and_wans_recipes_have_its_negative_prompt(tmp_path):
+    wan("two experts")[0].save_pretrained(tmp_path / "model")
+    options = ["--model", tmp_path / "model", "--height", 32, "--width", 48, "--frames", 1, "--steps", 4, "--dense"]
+    for scale in (1, 9):
+        out = ["--out", tmp_path / f"{scale}.png"]
+        assert run_command(main, "generate", *options, "--prompt", "a cat", "--guidance-2", scale, *out) == 0
+    assert (imageio.imread(tmp_path / "1.png") != imageio.imread(tmp_path / "9.png")).any()
+    for name in ("wan2.1-1.3b", "wan2.1-14b"):
+        assert f'"{Recipe.load(name, "sinksparse").generation.negative_prompt}"' in WanPipeline.__call__.__doc__
+
+
+_WITH_NO_ROOM = """
+import pathlib, resource, signal, sys, numpy, tempfile
+from sinksparse_plugin.commands.media import save_frames
+folder, frames = pathlib.Path(sys.argv[1]), numpy.random.default_rng(0).random((5, 96, 128, 3))
+tempfile.tempdir = sys.argv[1]
+signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+for path in sorted(folder.iterdir()):
+    try:
+        save_frames(frames, path, 16)
+    except ValueError as error:
+        print(str(error).split()[0], path.name)
+"""
+
+
+def test_a_write_that_runs_out_of_room_is_an_error_and_leaves_only_the_old_file(tmp_path):
+    names = ["a.gif", "b.mp4", "c.png"]
+    for name in names:
+        (tmp_path / name).write_text("old")
+    run = subprocess.run([sys.executable, "-c", _WITH_NO_ROOM, tmp_path], capture_output=True, text=True, check=True)
+    assert run.stdout.splitlines() == [f"Can't {name}" for name in names]
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == dict.fromkeys(names, "old")

@@ -3,13 +3,13 @@ from unittest import mock
 import pytest
 import torch
 
+from sinksparse_plugin.kernels.block_mask import BlockMask
 from sinksparse_plugin.ops.attention import attend, attend_projections
-from sinksparse_plugin.ops.block_mask import BlockMask
 from sinksparse_plugin.ops.pattern import Pattern
 from sinksparse_plugin.ops.projections import Projections
 from tests.ahead_of_time import SHARED_BYTES, shared_bytes_by_kernel
 
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
 
 
 def launch_all(capability):
@@ -26,6 +26,7 @@ def launch_all(capability):
 
     with (
         mock.patch.object(tiles, "is_hopper", return_value=capability == 90),
+        mock.patch.object(attention, "hopper_kernel_works", return_value=capability == 90),
         mock.patch.object(type(attention._tuned_kernel), "_bench", every_tile),
         mock.patch.object(attention._tuned_kernel, "cache_results", False),
     ):
@@ -38,10 +39,8 @@ def launch_all(capability):
 
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_the_kernels_compile_and_fit_shared_memory_at_every_tile(capability):
-    from sinksparse_plugin.kernels.tiles import GLUON_RELEASES
-
     shared = shared_bytes_by_kernel("tests.sinksparse.test_compilation", capability)
     names = "attention", "bias", "error", "list", "mass", "pool", "projections", "round"
-    names += ("hopper_attention",) * (capability == 90 and triton.__version__.startswith(GLUON_RELEASES))
+    names += ("hopper_attention",) * (capability == 90)
     assert shared.keys() == {f"_{name}_kernel" for name in names}
     assert max(shared.values()) <= SHARED_BYTES[capability]

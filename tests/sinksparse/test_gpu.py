@@ -6,8 +6,8 @@ from accelerate import dispatch_model
 from diffusers import WanPipeline
 
 import sinksparse_plugin as sinksparse
+from sinksparse_plugin.kernels.block_mask import BlockMask
 from sinksparse_plugin.ops.attention import attend, attend_projections
-from sinksparse_plugin.ops.block_mask import BlockMask
 from sinksparse_plugin.ops.error import block_error, sample_queries
 from sinksparse_plugin.ops.projections import Projections
 from sinksparse_plugin.settings import Settings

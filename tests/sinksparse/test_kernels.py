@@ -1,14 +1,15 @@
 """The Triton kernels: compiled where there is a GPU, and in the interpreter elsewhere."""
 
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
 
 from sinksparse_plugin import block_mass, hybrid_attention
+from sinksparse_plugin.kernels.bits import pack_bits
+from sinksparse_plugin.kernels.block_mask import BlockMask
 from sinksparse_plugin.ops.attention import attend_projections
-from sinksparse_plugin.ops.bits import pack_bits
-from sinksparse_plugin.ops.block_mask import BlockMask
 from sinksparse_plugin.ops.pattern import Pattern
 from sinksparse_plugin.ops.projections import Projections
 from tests.sinksparse.reference import mass_by_token, random_mask, single_softmax
@@ -212,3 +213,27 @@ def test_the_kernel_is_the_default_on_cuda_and_gradients_take_the_other_path():
     differentiable = hybrid_attention(q.requires_grad_(), k, v, mask)
     assert error(found, differentiable) < 1e-2
     assert torch.autograd.grad(differentiable.sum(), q)[0].isfinite().all()
+
+
+@needs_gpu
+@pytest.mark.parametrize("fault", [None, "raises", "is wrong"])
+def test_hoppers_kernel_is_used_only_if_it_compiles_and_agrees_with_the_general_one(monkeypatch, fault):
+    from sinksparse_plugin.kernels import attention, hopper, tiles
+
+    if not tiles.is_hopper(DEVICE):
+        pytest.skip("needs a Hopper GPU")
+    launch, launches = hopper.fixed_pass, []
+
+    def faulty(tensors, *arguments, **constants):
+        launches.append(tensors[0].shape[2])
+        if fault == "raises":
+            raise AttributeError("renamed")
+        launch((*tensors[:2], tensors[2] * (1.2 if fault else 1), *tensors[3:]), *arguments, **constants)
+
+    monkeypatch.setattr(hopper, "fixed_pass", faulty)
+    attention.hopper_kernel_works.cache_clear()
+    with pytest.warns(UserWarning, match="general kernel") if fault else nullcontext():
+        for _ in range(2):
+            check(*inputs(333, 128, torch.bfloat16), random_mask(blocks=3, device=DEVICE), 128, 32, "disjoint")
+    attention.hopper_kernel_works.cache_clear()
+    assert launches == [700] + [333, 333] * (fault is None)

@@ -6,13 +6,14 @@ import torch
 from diffusers import WanTransformer3DModel
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 import sinksparse_plugin as sinksparse
 from sinksparse_plugin.commands.inspect import print_masks
-from sinksparse_plugin.ops.bits import unpack_bits
+from sinksparse_plugin.kernels.bits import unpack_bits
+from sinksparse_plugin.masks import MasksHeader
 from sinksparse_plugin.ops.tiling import tiled_order
+from sparseattn_core.artifacts import load_header, save_artifact
 from sparseattn_core.errors import InputError
 from tests.damage import SEEDED, damaged_copy
 from tests.sinksparse.tiny import Wan, calibrated
@@ -51,8 +52,7 @@ def test_a_file_holds_all_that_inference_needs(tmp_path):
 def test_damaged_masks_are_refused_on_loading(tmp_path, damage, message):
     good, bad = tmp_path / "good.safetensors", tmp_path / "bad.safetensors"
     calibrated(Wan, Wan.model()).save(good)
-    with safe_open(good, "pt") as file:
-        save_file(damage(load_file(good)["bits.0"]), bad, file.metadata())
+    save_artifact(bad, load_header(good, MasksHeader), damage(load_file(good)["bits.0"]), overwrite=False)
     with pytest.raises(ValueError, match=message):
         sinksparse.Masks.load(bad)
 

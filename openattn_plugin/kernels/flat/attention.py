@@ -12,10 +12,12 @@ import triton.language as tl
 from openattn_plugin.kernels.flat.gate import load_sums
 from openattn_plugin.kernels.flat.shapes import load_query
 from openattn_plugin.kernels.shapes import load_rows
+from sparseattn_core.jit import with_fp_fusion
 
 _SPAN = tl.constexpr(1024)
 
 
+@with_fp_fusion
 @triton.jit
 def logits_kernel(
     q, keys, rows, used_slots, logits, scale, capacity, width,
@@ -29,6 +31,7 @@ def logits_kernel(
     tl.store(logits + head * width + slot, tl.where(own_rows >= 0, logit, float("-inf")), is_used)
 
 
+@with_fp_fusion
 @triton.jit(do_not_specialize=["clusters"])
 def softmax_kernel(
     logits, owners, used_slots, left, logit_sums, quotas, quota_ends, running_sums, sum_weights, totals,
@@ -73,6 +76,7 @@ def softmax_kernel(
     tl.store(totals + head, total)
 
 
+@with_fp_fusion
 @triton.jit(do_not_specialize=["clusters"])
 def values_kernel(
     values, sums, rows, used_slots, weights, sum_weights, parts, capacity, clusters, width,
@@ -93,6 +97,7 @@ def values_kernel(
     tl.store(parts + (head * tl.num_programs(0) + part) * SIZE + tl.arange(0, SIZE), out)
 
 
+@with_fp_fusion
 @triton.jit(do_not_specialize=["count"])
 def merge_kernel(parts, totals, result, count, SIZE: tl.constexpr):
     head, out = tl.program_id(0).to(tl.int64), tl.zeros([SIZE], tl.float32)

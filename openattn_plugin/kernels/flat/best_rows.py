@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from openattn_plugin.kernels.flat.shapes import NO_SCORE
+from sparseattn_core.jit import with_fp_fusion
 
 
 @triton.jit
@@ -28,6 +29,7 @@ def _emit(chosen, rows, score, threshold, ties):
     return (totals & 0xFFFF) + taken_ties, ties - taken_ties
 
 
+@with_fp_fusion
 @triton.jit(do_not_specialize=["clusters", "slots"])
 def best_rows_kernel(
     scores, members, starts, counts, quotas, quota_ends, opened, opened_counts, listed_scores, rows, owners,

@@ -10,6 +10,7 @@ import triton.language as tl
 from openattn_plugin.kernels.flat.gate import error_gate, load_sums
 from openattn_plugin.kernels.flat.shapes import NO_SCORE, ROW_TILE, TOP_SLOTS, load_query
 from openattn_plugin.kernels.shapes import load_layout, load_rows
+from sparseattn_core.jit import with_fp_fusion
 
 _LAST_PLACE = tl.constexpr(2**16 - 1)
 
@@ -37,6 +38,7 @@ def _top_rows(scores, tile_bests, tiles, count, TILES: tl.constexpr):
     return tl.where((places >= 0) & (slot < count), own_tiles * ROW_TILE + places % ROW_TILE, -1)
 
 
+@with_fp_fusion
 @triton.jit(do_not_specialize=["clusters", "most_sinks"])
 def fixed_rows_kernel(
     q, keys, length, is_real, layouts, sinks, labels, counts, sums, scores, tile_bests,

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from openattn_plugin.kernels.flat.shapes import NO_ERROR, load_query
+from sparseattn_core.jit import with_fp_fusion
 
 CLUSTERS_EACH = tl.constexpr(16)
 
@@ -27,6 +28,7 @@ def error_gate(query, counts, key_sums, square_sums):
     return logit_sums, tl.where((counts > 1) & (variances > 0) & (tl.abs(log_errors) < -NO_ERROR), log_errors, NO_ERROR)
 
 
+@with_fp_fusion
 @triton.jit(do_not_specialize=["clusters"])
 def gate_kernel(q, counts, sums, left, logit_sums, log_errors, scale, clusters, SIZE: tl.constexpr):
     cluster, head = tl.program_id(0) * CLUSTERS_EACH + tl.arange(0, CLUSTERS_EACH), tl.program_id(1).to(tl.int64)

@@ -10,6 +10,7 @@ from torch import Tensor
 from openattn_plugin.kernels import constants
 from openattn_plugin.kernels.flat.shapes import CLUSTER_RANK, CODE_RANK
 from openattn_plugin.kernels.shapes import load_layout, padded
+from sparseattn_core.jit import with_fp_fusion
 
 if TYPE_CHECKING:
     from openattn_plugin.ops.flat.codebook import FlatCodebook
@@ -25,6 +26,7 @@ def project(vector, matrices, which, SIZE: tl.constexpr, RANK: tl.constexpr):
     return tl.sum(vector[:, None] * tl.load(matrices + places), 0)
 
 
+@with_fp_fusion
 @triton.jit(do_not_specialize=["lag", "clusters", "slots"])
 def _join_kernel(
     keys, values, length, is_real, layouts, projection, centre, centroids, basis, code_offset, code_step,
@@ -79,6 +81,7 @@ def join_triton(storage: "Storage", is_real: Tensor, codebook: "FlatCodebook", i
         )  # fmt: skip
 
 
+@with_fp_fusion
 @triton.jit(do_not_specialize=["clusters", "slots", "new_slots"])
 def _move_kernel(members, starts, counts, moved, new_starts, clusters, slots, new_slots, TILE: tl.constexpr):
     """Bound by memory. A program copies one list."""

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from openattn_plugin.kernels.shapes import MILLION, load_layout
+from sparseattn_core.jit import with_fp_fusion
 
 
 @triton.jit
@@ -30,6 +31,7 @@ def _largest(values, is_candidate, count):
     return is_candidate & ((ordered > high) | is_tied)
 
 
+@with_fp_fusion
 @triton.jit(do_not_specialize=["clusters", "most_chosen"])
 def quotas_kernel(
     length, layouts, counts, left, log_errors, fixed_counts, quotas, quota_ends, opened, opened_counts, used_slots,

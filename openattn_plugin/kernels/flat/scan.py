@@ -16,6 +16,7 @@ from openattn_plugin.kernels import constants
 from openattn_plugin.kernels.flat.join import project
 from openattn_plugin.kernels.flat.shapes import CODE_RANK, NO_SCORE, ROW_TILE, load_query
 from openattn_plugin.kernels.shapes import load_layout
+from sparseattn_core.jit import with_fp_fusion
 
 if TYPE_CHECKING:
     from openattn_plugin.ops.flat.codebook import FlatCodebook
@@ -27,6 +28,7 @@ _PROGRAMS = 2048  # Enough to fill any GPU. Beyond that, a program takes several
 _LAUNCH = {"num_warps": 4, "num_stages": 3}
 
 
+@with_fp_fusion
 @triton.jit
 def _weights_kernel(q, basis, code_step, weights, GROUP: tl.constexpr, SIZE: tl.constexpr):
     head, digit = tl.program_id(0).to(tl.int64), tl.arange(0, CODE_RANK)
@@ -36,6 +38,7 @@ def _weights_kernel(q, basis, code_step, weights, GROUP: tl.constexpr, SIZE: tl.
     tl.store(weights + head * CODE_RANK + digit, tl.where(tl.abs(own) <= 2 * _WEIGHT_SUM, tl.floor(own + 0.5), 0.0))
 
 
+@with_fp_fusion
 @triton.jit(do_not_specialize=["tiles_each"])
 def _scan_kernel(
     weights, codes, length, layouts, scores, tile_bests, capacity, tiles_each,

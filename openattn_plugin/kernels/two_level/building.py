@@ -8,6 +8,7 @@ from torch import Tensor
 from openattn_plugin.kernels import constants
 from openattn_plugin.kernels.shapes import load_rows
 from openattn_plugin.kernels.two_level.records import FILL_BITS, PAGE_ROWS, STRAYS, encode_gaps
+from sparseattn_core.jit import with_fp_fusion
 
 _DIRECTIONS = tl.constexpr(constants.DIRECTIONS)
 _ROWS, _CLUSTERS, _SUMMED_ROWS = tl.constexpr(64), tl.constexpr(64), tl.constexpr(1024)
@@ -24,6 +25,7 @@ def _through_metric(x, weight, directions):
     return result
 
 
+@with_fp_fusion
 @triton.jit(do_not_specialize=["clusters", "parts"])
 def _centres_kernel(sums, centres, weights, directions, lengths, clusters, parts, SIZE: tl.constexpr):
     """Move a centre to the mean of its rows, if `sums` has any, and measure it from the mean key. Bound by latency."""
@@ -42,6 +44,7 @@ def _centres_kernel(sums, centres, weights, directions, lengths, clusters, parts
     tl.store(lengths + head * clusters + cluster, tl.sum(own * seen, 1))
 
 
+@with_fp_fusion
 @triton.jit(do_not_specialize=["count", "clusters"])
 def _nearest_kernel(
     keys, rows, centres, lengths, weights, directions, labels, distances, capacity, count, clusters, SIZE: tl.constexpr
@@ -59,7 +62,8 @@ def _nearest_kernel(
         is_fitted = (cluster != STRAYS) & (cluster < clusters)
         own = load_rows(centres, tl.where(is_fitted, cluster, STRAYS), SIZE) - mean[None, :]
         length = tl.load(lengths + head * clusters + cluster, is_fitted, other=float("inf"))
-        closeness, place = tl.max(tl.dot(seen, own.T) - length[None, :] / 2, 1, return_indices=True)
+        products = tl.dot(seen, own.T) - length[None, :] / 2
+        closeness, place = tl.max(tl.where(products == products, products, float("-inf")), 1, return_indices=True)
         best, label = tl.maximum(best, closeness), tl.where(closeness > best, start + place, label)
     gaps = load_rows(keys, row, SIZE) - load_rows(centres, label, SIZE)
     tl.store(labels + head * count + item, label, item < count)
@@ -85,6 +89,7 @@ def nearest_triton(
     return labels, distances
 
 
+@with_fp_fusion
 @triton.jit(do_not_specialize=["count", "clusters"])
 def _gather_kernel(keys, rows, labels, distances, sums, capacity, count, clusters, SIZE: tl.constexpr):
     """Bound by the one-hot products. A program sums a stretch of one head's rows for a tile of its clusters."""
@@ -118,6 +123,7 @@ def fit_centres_triton(
     return centres, distances / counts.clamp(min=1)
 
 
+@with_fp_fusion
 @triton.jit(do_not_specialize=["clusters"])
 def _encode_kernel(keys, positions, records, centres, weights, codes, steps, capacity, clusters, SIZE: tl.constexpr):
     """Bound by gathering the keys. A program takes one page."""

@@ -17,6 +17,7 @@ from openattn_plugin.kernels.two_level.records import (
     encode_gaps,
     reverse_bits,
 )
+from sparseattn_core.jit import with_fp_fusion
 
 if TYPE_CHECKING:
     from openattn_plugin.ops.index import Rows
@@ -74,6 +75,7 @@ def join_row(
             tl.store(used_clusters + head, in_use + 1)
 
 
+@with_fp_fusion
 @triton.jit(do_not_specialize=["lag", "clusters", "pool"])
 def _join_page_kernel(
     tensors, layouts, lag, capacity, real_stride, clusters, pool, HEADS: tl.constexpr, SIZE: tl.constexpr

@@ -13,8 +13,10 @@ from openattn_plugin.kernels.parts import merge_parts
 from openattn_plugin.kernels.shapes import load_layout
 from openattn_plugin.kernels.two_level.join import join_row
 from openattn_plugin.kernels.two_level.records import FIXED, IN_USE, OPENED, REAL, load_plan
+from sparseattn_core.jit import with_fp_fusion
 
 
+@with_fp_fusion
 @triton.jit(do_not_specialize=["clusters", "pool", "parts", "most_strata"])
 def merge_parts_kernel(
     joined, layouts, plans, outs, totals, peaks, takens, result, usage,

@@ -30,6 +30,7 @@ from openattn_plugin.kernels.two_level.records import (
     term_places,
 )
 from openattn_plugin.kernels.two_level.summaries import CLUSTER_TILE
+from sparseattn_core.jit import with_fp_fusion
 
 _LEAST_SPREAD = tl.constexpr(constants.LEAST_SPREAD)
 _PAGES, _MOST_PARTS = tl.constexpr(64), tl.constexpr(16)
@@ -47,6 +48,7 @@ def _normalisers(totals, peaks, head, clusters, parts, GROUP: tl.constexpr, LANE
     return tl.where(lane < GROUP, normaliser, float("inf"))
 
 
+@with_fp_fusion
 @triton.jit(do_not_specialize=["clusters", "pool", "parts", "most_chosen"])
 def open_kernel(
     layouts, counts, used_clusters, first_pages, logits, totals, peaks, terms, listed, plans, grown_length,

@@ -22,6 +22,7 @@ from openattn_plugin.kernels.two_level.records import (
     scored_pages,
     stratum_bits,
 )
+from sparseattn_core.jit import with_fp_fusion
 
 _COLUMNS, _VECTOR = tl.constexpr(128), tl.constexpr(8)  # A thread holds a column of a span: some vectors of scores.
 # The search starts at the rank of the score -8, and first looks within a factor of 2 of it, where most thresholds are.
@@ -82,6 +83,7 @@ def _choose(scores, chosen, strata, items, share, SPAN: tl.constexpr, REST: tl.c
     return taken
 
 
+@with_fp_fusion
 @triton.jit(do_not_specialize=["clusters", "pool", "parts", "most_chosen"])
 def read_kernel(
     q, keys, values, layouts, positions, logits, listed, plans, scores, chosen, takens, outs, totals, peaks,

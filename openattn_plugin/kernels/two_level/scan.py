@@ -26,6 +26,7 @@ from openattn_plugin.kernels.two_level.records import (
     stratum_bits,
     term_places,
 )
+from sparseattn_core.jit import with_fp_fusion
 
 
 @triton.jit
@@ -40,6 +41,7 @@ def _share_out(plans, heads, ALL_HEADS: tl.constexpr, PAGES: tl.constexpr):
     return tl.sum(own * head, 0), tl.sum(own * opened, 0), tl.sum(own * turn, 0), tl.sum(own * programs, 0)
 
 
+@with_fp_fusion
 @triton.jit(do_not_specialize=["heads", "clusters", "pool"])
 def scan_pages_kernel(
     layouts, codes, steps, logits, digits, terms, listed, plans, scores, heads, clusters, pool,

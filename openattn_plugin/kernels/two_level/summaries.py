@@ -34,6 +34,7 @@ from openattn_plugin.kernels.two_level.records import (
     logit_places,
     term_places,
 )
+from sparseattn_core.jit import with_fp_fusion
 
 CLUSTER_TILE = tl.constexpr(32)
 _EDGE_TILE = tl.constexpr(32)
@@ -62,6 +63,7 @@ def _round_queries(queries, weight, digits, terms, head, scale, SIZE: tl.constex
     tl.store(term_places(terms, head, OFFSET, LANES), 16 * tl.sum(offsets, 0))
 
 
+@with_fp_fusion
 @triton.jit(do_not_specialize=["clusters", "most_sinks", "parts"])
 def summaries_kernel(
     q, new_keys, new_values, keys, values, length, is_real, layouts, sinks, weights, counts, used_clusters, summaries,

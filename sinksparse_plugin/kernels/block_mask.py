@@ -5,7 +5,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from sinksparse_plugin.ops.bits import unpack_bits
+from sinksparse_plugin.kernels.bits import unpack_bits
 
 _FIXED_COST = 1 / 24  # What a row costs with nothing kept, as a share of a dense one: mostly its pooled groups.
 _HASTE = 2  # A row starts at least so many times its own duration before the end.
