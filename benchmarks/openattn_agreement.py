@@ -6,6 +6,7 @@ python -m benchmarks.openattn_agreement RECORDING
 """
 
 import itertools
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -13,11 +14,10 @@ import torch.nn.functional as F
 import typer
 from torch import Tensor
 
-from openattn_plugin.layer import Context, OpenAttentionLayer, Plan
-from openattn_plugin.ops.layout import choose_layout
-from openattn_plugin.ops.settings import Settings
-from openattn_plugin.ops.usage import new_usage
-from openattn_plugin.timing.recording import Recording
+from openattn_plugin.cli.timing.layer import SingleLayer
+from openattn_plugin.cli.timing.recording import Recording
+from openattn_plugin.cluster_index.usage import new_usage
+from openattn_plugin.settings import Settings
 from sparseattn_core.cli import print_records
 from sparseattn_core.devices import choose_device, describe
 
@@ -26,21 +26,20 @@ def compare(recording: Recording, preset: str, budget: float, dtype: torch.dtype
     """The recorded layers are the batch. Each back end builds an index of its own."""
     q, k, v = (x.to(choose_device(None), dtype) for x in (recording.queries, recording.keys, recording.values))
     settings, prompt, scale = Settings.from_preset(preset), k.shape[2] - steps, k.shape[3] ** -0.5
-    plan = Plan(settings, (choose_layout(prompt, prompt, budget, settings),) * len(k))
-    is_real, positions = torch.ones_like(k[:, 0, :, 0], dtype=torch.bool), torch.arange(k.shape[2])[None]
+    valid_mask = torch.ones_like(k[:, 0, :, 0], dtype=torch.bool)
     outputs: dict[str, list[Tensor]] = {"triton": [], "torch": [], "same index": [], "dense": []}
     for backend in ("triton", "torch"):
-        layer, usage = OpenAttentionLayer(), new_usage(q)
-        context = Context(plan, is_real, [k.shape[2]] * len(k), recording.frequencies, backend)
-        layer.update(k[:, :, :prompt], v[:, :, :prompt])
-        layer.observe(q[:, :, :-steps], positions[:, -q.shape[2] : -steps], is_real, recording.frequencies)
+        prefill, usage = (q[:, :, :-steps], k[:, :, :prompt], v[:, :, :prompt]), new_usage(q)
+        layer = SingleLayer(prefill, valid_mask, recording.frequencies, budget, settings, backend)
         for step in range(-steps, 0):
-            rows, query = layer.update(k[:, :, step, None], v[:, :, step, None]), q[:, :, step]
-            outputs[backend].append(layer.decode(query, scale, context, usage))
+            layer.append(k[:, :, step, None], v[:, :, step, None])
+            outputs[backend].append(layer.decode(query := q[:, :, step], scale, usage))
             if backend == "triton":
-                index, indexed = layer.indexed(context)
-                outputs["same index"].append(index.attend(query, scale, indexed, usage, settings, "torch"))
-                wide = (x.float() for x in (query[:, :, None], *rows))
+                batch = replace(layer.batch(layer.length), backend="torch")
+                outputs["same index"].append(
+                    layer.prepared_index(batch).attend(query, scale, layer.storage.view, batch, usage)
+                )
+                wide = (x.float() for x in (query[:, :, None], *layer.storage.read(0, layer.length)))
                 outputs["dense"].append(F.scaled_dot_product_attention(*wide, enable_gqa=True)[:, :, 0])
 
     def error(found: str, expected: str) -> str:

@@ -12,9 +12,9 @@ from torch import Tensor
 from transformers import DynamicCache
 
 import openattn_plugin as openattn
-from openattn_plugin.adapter import Adapter
-from openattn_plugin.commands.chat import Chat
-from openattn_plugin.commands.recipe import Recipe
+from openattn_plugin.cli.chat import Chat
+from openattn_plugin.cli.recipe import Recipe
+from openattn_plugin.integrations.transformers.adapter import Adapter
 from sparseattn_core.cli import say
 from sparseattn_core.devices import choose_device
 from sparseattn_core.text import read_text

@@ -10,8 +10,8 @@ from pathlib import Path
 import typer
 
 from benchmarks.openattn_rivals import rivals_at
-from openattn_plugin.commands.evaluate import Evaluation, methods_of
-from openattn_plugin.commands.recipe import Recipe
+from openattn_plugin.cli.evaluate import Evaluation, methods_of
+from openattn_plugin.cli.recipe import Recipe
 
 
 def _numbers(text: str) -> list[float]:

@@ -12,7 +12,7 @@ import typer
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import openattn_plugin as openattn
-from openattn_plugin.timing.model import random_llama
+from openattn_plugin.cli.timing.model import random_llama
 from sparseattn_core.devices import describe, median_seconds
 
 

@@ -11,10 +11,10 @@ import typer
 
 import sinksparse_plugin as sinksparse
 from benchmarks.sinksparse_quality import Study
+from sinksparse_plugin.attention.options import Options
 from sinksparse_plugin.automatic.checking import Checker
-from sinksparse_plugin.evaluation.metrics import psnr
-from sinksparse_plugin.options import Options
-from sinksparse_plugin.processors import handled_by
+from sinksparse_plugin.cli.evaluation.metrics import psnr
+from sinksparse_plugin.integrations.diffusers.processors import handled_by
 
 
 def attention_error(study: Study, masks: sinksparse.Masks) -> float:

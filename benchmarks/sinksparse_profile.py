@@ -10,8 +10,8 @@ import typer
 from torch.profiler import ProfilerActivity, profile
 
 import sinksparse_plugin as sinksparse
-from sinksparse_plugin.timing.shapes import SHAPES
-from sinksparse_plugin.timing.transformer import masks_for
+from sinksparse_plugin.cli.timing.shapes import SHAPES
+from sinksparse_plugin.cli.timing.transformer import masks_for
 from sparseattn_core.cli import print_records
 from sparseattn_core.devices import choose_device, describe, median_seconds
 

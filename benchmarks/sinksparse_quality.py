@@ -13,13 +13,13 @@ from torch.nn.attention import sdpa_kernel
 
 import sinksparse_plugin as sinksparse
 from benchmarks.sinksparse_rivals import RunTimeTopK, WithVariance
-from sinksparse_plugin.commands.evaluate import NOISE_FLOOR_BACKENDS
-from sinksparse_plugin.commands.pipeline import Generator
-from sinksparse_plugin.commands.recipe import Recipe
-from sinksparse_plugin.evaluation.metrics import psnr
-from sinksparse_plugin.handlers import Handler
-from sinksparse_plugin.kernels.bits import pack_bits, unpack_bits
-from sinksparse_plugin.processors import handled_by
+from sinksparse_plugin.attention.handlers import Handler
+from sinksparse_plugin.cli.evaluate import NOISE_FLOOR_BACKENDS
+from sinksparse_plugin.cli.evaluation.metrics import psnr
+from sinksparse_plugin.cli.pipeline import Generator
+from sinksparse_plugin.cli.recipe import Recipe
+from sinksparse_plugin.integrations.diffusers.processors import handled_by
+from sparseattn_core.block_sparse.bits import pack_bits, unpack_bits
 from sparseattn_core.devices import choose_device
 from sparseattn_core.prompts import load_prompts
 

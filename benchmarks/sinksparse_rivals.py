@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sinksparse_plugin import Masks, Settings, hybrid_attention
-from sinksparse_plugin.adapters.base import Call
-from sinksparse_plugin.handlers import Attender, exact_tokens
-from sinksparse_plugin.kernels.bits import unpack_bits
-from sinksparse_plugin.ops.blocks import real_tokens, split_blocks
-from sinksparse_plugin.ops.projections import Projections
+from sinksparse_plugin.attention.call import Call
+from sinksparse_plugin.attention.handlers import Attender, exact_tokens
+from sinksparse_plugin.attention.projections import Projections
+from sparseattn_core.block_sparse.bits import unpack_bits
+from sparseattn_core.block_sparse.blocks import real_tokens, split_blocks
 
 
 def _means(x: Tensor, size: int) -> tuple[Tensor, Tensor]:

@@ -1,8 +1,8 @@
-from .cache import OpenAttentionCache as OpenAttentionCache
-from .calibration import calibrate as calibrate
-from .geometry import Geometry as Geometry
-from .inference import Run as Run
-from .inference import apply as apply
-from .inference import index as index
-from .ops.settings import Settings as Settings
-from .report import Report as Report
+from .attention.report import Report as Report
+from .cluster_index.geometry import Geometry as Geometry
+from .integrations.transformers.api import Run as Run
+from .integrations.transformers.api import apply as apply
+from .integrations.transformers.api import index as index
+from .integrations.transformers.cache import OpenAttentionCache as OpenAttentionCache
+from .integrations.transformers.calibration import calibrate as calibrate
+from .settings import Settings as Settings

@@ -1,3 +1,3 @@
-from openattn_plugin.commands.app import main
+from openattn_plugin.cli.app import main
 
 main()

@@ -2,7 +2,7 @@
 
 import lazy_loader
 
-from sinksparse_plugin.processor_access import add_where_missing
+from sinksparse_plugin.integrations.diffusers.processor_access import add_where_missing
 
 # The names in __init__.pyi load on first use, so that `sinksparse --help` doesn't wait for torch.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,3 +1,3 @@
-from sinksparse_plugin.commands.app import main
+from sinksparse_plugin.cli.app import main
 
 main()

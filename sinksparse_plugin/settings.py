@@ -5,15 +5,23 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, PositiveFloat, model_validator
 from torch import Tensor
 
-from sinksparse_plugin.ops.pattern import Pattern
-from sinksparse_plugin.ops.tiling import tiling
-from sparseattn_core.errors import InputError
+from sinksparse_plugin.masks.tiling import tiling
+from sparseattn_core.block_sparse.pattern import Pattern
+from sparseattn_core.schema import PresetSchema
 
 Preset = Literal["default", "paper"]
 
 _PRESETS: dict[str, dict[str, Any]] = {
-    "paper": {"compensation": "paper", "order": "rows", "score": "mass", "threshold": "row", "phase_weights": [1]},
+    "paper": {
+        "block_size": 128,
+        "compensation": "paper",
+        "order": "rows",
+        "score": "mass",
+        "threshold": "row",
+        "phase_weights": [1],
+    },
     "default": {
+        "block_size": 128,
         "compensation": "disjoint",
         "order": "tiled",
         "score": "error",
@@ -23,8 +31,10 @@ _PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-class Settings(Pattern):
+class Settings(Pattern, PresetSchema):
     """Everything that calibration and inference must agree on. A masks file records it."""
+
+    presets = _PRESETS
 
     preset: Preset
     order: Literal["rows", "tiled"]
@@ -44,9 +54,8 @@ class Settings(Pattern):
 
     @classmethod
     def from_preset(cls, preset: str = "default", **overrides: Any) -> Self:
-        if preset not in _PRESETS:
-            raise InputError(f"preset must be one of {', '.join(_PRESETS)}, not {preset!r}.")
-        values = {"preset": preset, "block_size": 128, **_PRESETS[preset], **overrides}
-        block_size = cls.parse({"group_size": 1, **values}, "Settings").block_size  # It may have been given as text.
+        block_size = (
+            super().from_preset(preset, **{"group_size": 1, **overrides}).block_size
+        )  # It may be given as text.
         # Four groups to a block: with blocks of 128, the pooled branch is 3% of dense attention's work.
-        return cls.parse({"group_size": max(block_size // 4, 1), **values}, "Settings")
+        return super().from_preset(preset, **{"group_size": max(block_size // 4, 1), **overrides})

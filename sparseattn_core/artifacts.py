@@ -54,6 +54,9 @@ class TensorFile:
     def shape(self, name: str) -> list[int] | None:
         return self._file.get_slice(name).get_shape() if name in self.names else None
 
+    def dtype(self, name: str) -> torch.dtype:
+        return self._file.get_slice(name)[:0].dtype
+
     def read(self, name: str) -> Tensor:
         """It maps the file, so copy it before the file can change."""
         tensor = self._file.get_tensor(name)

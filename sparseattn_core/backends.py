@@ -26,21 +26,23 @@ def can_compile(device: "torch.device") -> bool:
     return device.type == "cuda" and _HAS_TRITON and torch.cuda.get_device_capability(device) >= (7, 0)
 
 
-def choose_backend(requested: Backend, *tensors: "Tensor", obstacle: str | None = None) -> tuple[Backend, str | None]:
+def choose_backend(
+    requested: Backend, *tensors: "Tensor", unsupported_reason: str | None = None
+) -> tuple[Backend, str | None]:
     """The back end for tensors whose last axis is the head size, and why it isn't Triton, if it isn't.
 
-    `obstacle` is the caller's own reason that its kernels can't run.
+    `unsupported_reason` is the caller's own reason that its kernels can't run.
     """
     require_backend(requested)
     if requested == "torch":
         return "torch", "it was asked for"
-    reason = _obstacle(tensors, may_interpret=requested == "triton") or obstacle
+    reason = _unsupported_reason(tensors, may_interpret=requested == "triton") or unsupported_reason
     if reason and requested == "triton":
         raise UnsupportedError(f"The Triton kernels can't run: {reason}. Use backend='auto'.")
     return ("torch", reason) if reason else ("triton", None)
 
 
-def _obstacle(tensors: "tuple[Tensor, ...]", may_interpret: bool) -> str | None:
+def _unsupported_reason(tensors: "tuple[Tensor, ...]", may_interpret: bool) -> str | None:
     import torch  # Not at the top, so that the commands can name `Backend` and still start quickly.
 
     first = tensors[0]

@@ -13,9 +13,9 @@ from sparseattn_core.schema import Schema
 _VALUES_PER_PARAMETER = 8
 
 
-def adapters_in_force(model: nn.Module) -> str:
+def adapters_in_force(modules: Iterable[nn.Module]) -> str:
     """What a fingerprint leaves out: the state of peft's layers."""
-    layers: list[Any] = [module for module in model.modules() if hasattr(module, "base_layer")]
+    layers: list[Any] = [module for module in modules if "base_layer" in module._modules]
     return str([(x.active_adapters, x.disable_adapters, x.merged_adapters, getattr(x, "scaling", 1)) for x in layers])
 
 

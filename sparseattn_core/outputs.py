@@ -30,7 +30,7 @@ def prepare_output(path: Path, overwrite: bool, *inputs: str | Path) -> None:
     try:
         if path.is_dir():
             raise InputError(f"{path} is a folder. Name a file.")
-        if path.resolve() in (expanded(own).resolve() for own in inputs):
+        if path.resolve() in (expanded(source).resolve() for source in inputs):
             raise InputError(f"{path} is an input too, and would be lost. Choose another name.")
         if path.exists() and not overwrite:
             raise InputError(f"{path} exists. Choose another name, or pass --force (overwrite=True in Python).")

@@ -1,7 +1,7 @@
 """Validation of settings, recipes and file headers, with one-line errors."""
 
 from numbers import Real
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import pydantic
 
@@ -37,6 +37,18 @@ class Schema(pydantic.BaseModel):
                 known = f"; the keys are {', '.join(cls.model_fields)}" if len(first["loc"]) == 1 else ""
                 raise error(f"{source}: unknown key {key!r}{known}.") from None
             raise error(f"{source}: {key + ': ' if key else ''}{message}.") from None
+
+
+class PresetSchema(Schema):
+    """A method's settings. A preset is a named set of their values."""
+
+    presets: ClassVar[dict[str, dict[str, Any]]]
+
+    @classmethod
+    def from_preset(cls, preset: str = "default", **overrides: Any) -> Self:
+        if preset not in cls.presets:
+            raise InputError(f"preset must be one of {', '.join(cls.presets)}, not {preset!r}.")
+        return cls.parse({"preset": preset, **cls.presets[preset], **overrides}, "Settings")
 
 
 def require_share(name: str, value: float) -> None:

@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -34,12 +36,28 @@ def compiling_for(capability):
         yield kernels
 
 
-def shared_bytes_by_kernel(module, capability):
+def kernels_defined_in(*packages):
+    files = (file for package in packages for file in (Path(__file__).parents[1] / package).glob("**/kernels/**/*.py"))
+    return {name for file in files for name in re.findall(r"def (\w+_kernel)\(", file.read_text(encoding="utf-8"))}
+
+
+def summary(kernel):
+    ptx = kernel.asm["ptx"]
+    return {
+        "name": kernel.name,
+        "shared_bytes": kernel.metadata.shared,
+        "products": "wgmma" if "wgmma.mma_async" in ptx else "mma" if "mma.sync" in ptx else None,
+        "waits_for_previous": "griddepcontrol.wait" in ptx,
+        "starts_early": kernel.metadata.launch_pdl,
+    }
+
+
+def compiled_kernels(module, capability):
     """Compiles what `module.launch_all(capability)` launches, in a process that doesn't interpret."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["TRITON_DEFAULT_FP_FUSION"] = "0"  # So that a kernel has it only if it asks.
     command = [sys.executable, "-m", "tests.ahead_of_time", module, str(capability)]
-    return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
+    return json.loads(subprocess.check_output(command, env=environment), object_hook=lambda x: SimpleNamespace(**x))
 
 
 if __name__ == "__main__":
@@ -48,5 +66,4 @@ if __name__ == "__main__":
     with compiling_for(int(sys.argv[2])) as compiled:
         importlib.import_module(sys.argv[1]).launch_all(int(sys.argv[2]))
     assert all(kernel.metadata.enable_fp_fusion for kernel in compiled)
-    largest_last = sorted(compiled, key=lambda kernel: kernel.metadata.shared)
-    print(json.dumps({kernel.name: kernel.metadata.shared for kernel in largest_last}))
+    print(json.dumps(list(map(summary, compiled))))

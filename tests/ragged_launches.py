@@ -1,20 +1,20 @@
 """Every kernel on a GPU, at sizes that no tile divides, for compute-sanitizer to watch: `make sanitize`."""
 
 import itertools
-import re
-from pathlib import Path
 
 import torch
 import triton
 
-from openattn_plugin.layer import Context
-from sinksparse_plugin.kernels.bits import pack_bits
-from sinksparse_plugin.kernels.block_mask import BlockMask
-from sinksparse_plugin.ops.attention import attend, attend_projections
-from sinksparse_plugin.ops.error import block_error, sample_queries
-from sinksparse_plugin.ops.mass import block_mass
-from sinksparse_plugin.ops.projections import Projections
+from openattn_plugin.kernels.dense import dense_step_triton
+from sinksparse_plugin.attention.layer import attend_projections
+from sinksparse_plugin.attention.projections import Projections
+from sinksparse_plugin.calibration.error import block_error, sample_queries
+from sinksparse_plugin.calibration.mass import block_mass
 from sinksparse_plugin.settings import Settings
+from sparseattn_core.block_sparse.attention import attend
+from sparseattn_core.block_sparse.bits import pack_bits
+from sparseattn_core.block_sparse.block_mask import BlockMask
+from tests.ahead_of_time import kernels_defined_in
 from tests.openattn.synthetic import Decoder
 from tests.support import DEVICE
 
@@ -40,32 +40,30 @@ def launch_sinksparse():
             torch.randperm(tokens).to(DEVICE),
         )
         mask = BlockMask(pack_bits((torch.rand(1, 3, blocks, blocks) < 0.5) | torch.eye(blocks).bool()).to(DEVICE))
-        is_real = (torch.arange(tokens) < torch.tensor([[tokens], [tokens - 2]])).to(DEVICE)
+        valid_mask = (torch.arange(tokens) < torch.tensor([[tokens], [tokens - 2]])).to(DEVICE)
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         samples, shares = sample_queries(masked, settings.block_size, 1, DEVICE)
         outlet = torch.eye(size).expand(2, 3, -1, -1).to(DEVICE)
-        yield attend_projections(given, order, mask, settings, exact, is_real[:, masked:], "triton")
-        yield attend(q, k, v, mask, settings, exact, is_real[:, masked:], "triton")
-        yield attend(q, k, v, mask, settings, exact, is_real, "triton")
-        yield block_mass(q, k, settings.block_size, exact_tokens=exact, key_mask=is_real, backend="triton")
-        yield block_error(q[:, :, samples], k, v, shares.expand(2, -1), outlet, settings, exact, is_real, "triton")
+        yield attend_projections(given, order, mask, settings, exact, valid_mask[:, masked:], "triton")
+        yield attend(q, k, v, mask, settings, exact, valid_mask[:, masked:], "triton")
+        yield attend(q, k, v, mask, settings, exact, valid_mask, "triton")
+        yield block_mass(q, k, settings.block_size, exact_tokens=exact, key_mask=valid_mask, backend="triton")
+        yield block_error(q[:, :, samples], k, v, shares.expand(2, -1), outlet, settings, exact, valid_mask, "triton")
 
 
 def launch_openattn():
     shapes = [(171, 1, 3, 64), (1111, 7, 1, 64), (9001, 1, 7, 128)]
     for preset, (prompt, kv_heads, group, size) in itertools.product(["default", "paper"], shapes):
-        is_real = torch.arange(prompt + 13) >= torch.tensor([[0], [prompt // 3], [prompt - 1]])
-        options = {"backend": "triton", "is_real": is_real, "preset": preset, "lloyd_rounds": 1}
+        valid_mask = torch.arange(prompt + 13) >= torch.tensor([[0], [prompt // 3], [prompt - 1]])
+        options = {"backend": "triton", "is_real": valid_mask, "preset": preset, "lloyd_rounds": 1}
         decoder = Decoder.random(
             prompt + 13, prompt, 0.1, 3, kv_heads, group, size, (DEVICE, torch.bfloat16), **options
         )
         yield from (decoder.step() for _ in range(11))
-        layer, rows = decoder.layer, decoder.is_real[:, : decoder.length + 1].sum(-1).tolist()
-        context = Context(layer.plan, decoder.is_real, rows, decoder.frequencies, "triton")
-        new_row = [x[:, :, -1].contiguous() for x in (decoder.q, decoder.k, decoder.v)]
-        layer.get_ready(context)
-        yield layer.launch_sparse(context, decoder.usage, *new_row, decoder.scale)
-        yield layer.launch_dense(decoder.is_real, *new_row, decoder.scale)
+        q, *new_token = (x[:, :, -1].contiguous() for x in (decoder.q, decoder.k, decoder.v))
+        index, kv = decoder.prepared_index(batch := decoder.batch(decoder.length + 1)), decoder.storage.view
+        yield index.launch_step(q, new_token, decoder.scale, kv, batch, decoder.usage)
+        yield dense_step_triton(q, new_token, decoder.scale, kv, batch.seq_lens, batch.valid_mask)
 
 
 if __name__ == "__main__":
@@ -73,7 +71,6 @@ if __name__ == "__main__":
     launched = set()
     triton.knobs.runtime.launch_enter_hook.add(lambda launch: launched.add(launch.get()["name"]))
     assert all(out.isfinite().all() for out in itertools.chain(launch_sinksparse(), launch_openattn()))
-    sources = "".join(file.read_text() for file in Path(__file__).parents[1].glob("*_plugin/kernels/**/*.py"))
-    missed = set(re.findall(r"def (\w+_kernel)\(", sources)) - launched
+    missed = kernels_defined_in("sinksparse_plugin", "openattn_plugin", "sparseattn_core") - launched
     assert missed <= ({"_hopper_attention_kernel"} if torch.cuda.get_device_capability()[0] != 9 else set()), missed
     print(f"{len(launched)} kernels ran.")

@@ -35,7 +35,7 @@ def launches(monkeypatch):
 
 @pytest.mark.parametrize("preset", ["default", "paper"])
 def test_sinksparse(launches, preset):
-    model = Wan.model(head_size=64, layers=1).to(DEVICE, torch.half)
+    model = Wan.model(head_dim=64, layers=1).to(DEVICE, torch.half)
     masks = calibrated(Wan, model, preset=preset, block_size=64, backend="triton", int8_qk=True)
     with sinksparse.apply(model, masks, backend="triton"):
         Wan.call(model)

@@ -44,7 +44,7 @@ print(run.report().backend)
 def test_the_commands_start_without_torch_and_diffusers_is_extended_when_it_loads():
     code = """
 import sys
-import openattn_plugin.commands.app, sinksparse_plugin.commands.app
+import openattn_plugin.cli.app, sinksparse_plugin.cli.app
 print("torch" in sys.modules)
 from diffusers import WanPipeline
 print(hasattr(WanPipeline, "set_attn_processor"))
@@ -52,24 +52,72 @@ print(hasattr(WanPipeline, "set_attn_processor"))
     assert output_of(code).split() == ["False", "True"]
 
 
-def imports_at_run_time(node):
-    if isinstance(node, ast.ImportFrom):
-        yield node.module
-    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
-        for child in ast.iter_child_nodes(node):
-            yield from imports_at_run_time(child)
+# From the lowest up. A module imports only from its own layer and those before it, and from the core.
+LAYERS = {
+    "sparseattn_core": ["*", "block_sparse.kernels", "block_sparse"],
+    "sinksparse_plugin": [
+        "small_models",
+        "kernels",
+        "masks settings",
+        "attention",
+        "calibration",
+        "integrations automatic",
+        "cli",
+        "*",
+    ],
+    "openattn_plugin": ["kernels", "settings", "cluster_index", "kv_cache", "attention", "integrations", "cli", "*"],
+}
+FRAMEWORKS = {"diffusers", "transformers", "peft", "comfy", "vllm"}
 
 
-def test_imports_point_one_way():
-    root, graph = Path(__file__).parents[1], {}
-    for file in (*root.glob("*_plugin/**/*.py"), *root.glob("sparseattn_core/*.py")):
-        name = ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
-        graph[name] = set(imports_at_run_time(ast.parse(file.read_text(encoding="utf-8"))))
+def import_graph():
+    """Each module's imports, wherever in the file they are, and even if only for type checking."""
+    root = Path(__file__).parents[1]
+    files = {
+        ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__"): file
+        for package in LAYERS
+        for file in (root / package).rglob("*.py")
+    }
+    graph = {name: set() for name in files}
+    for name, file in files.items():
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import):
+                graph[name] |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                graph[name] |= {
+                    x if (x := f"{node.module}.{alias.name}") in files else node.module for alias in node.names
+                }
+    return graph
 
-    def height(module):
-        package, _, rest = module.partition(".")
-        heights = {"kernels": 1, "ops": 2, "evaluation": 4, "timing": 4, "commands": 5, "__main__": 5}
-        return heights.get(rest.partition(".")[0], 3) if package.endswith("_plugin") else 0
 
-    assert [(own, other) for own, others in graph.items() for other in others if height(other) > height(own)] == []
+def layer_of(module):
+    package, _, rest = module.partition(".")
+    places = {name: n for n, names in enumerate(LAYERS[package]) for name in names.split()}
+    return package, next((n for name, n in places.items() if f"{rest}.".startswith(f"{name}.")), places["*"])
+
+
+def test_imports_point_down_the_layers_and_never_in_a_circle():
+    graph = import_graph()
+    for module, others in graph.items():
+        package, height = layer_of(module)
+        for other in others & graph.keys():
+            other_package, other_height = layer_of(other)
+            assert other_height <= height if other_package == package else other_package == "sparseattn_core", (
+                module,
+                other,
+            )
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) > len(graph) > 100  # It raises on a cycle.
+
+
+def test_the_engines_import_no_framework():
+    graph = import_graph()
+    engines = [
+        name for name in graph if not {"integrations", "cli", "automatic", "__main__"} & set(name.split(".")[1:2])
+    ]
+    assert [(name, other) for name in engines for other in graph[name] if other.partition(".")[0] in FRAMEWORKS] == []
+    code = f"""
+import importlib, sys
+sys.modules.update(dict.fromkeys({sorted(FRAMEWORKS)}))
+print(len([importlib.import_module(name) for name in {[name for name in engines if ".kernels." not in name]}]))
+"""
+    assert int(output_of(code)) > 70

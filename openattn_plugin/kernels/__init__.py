@@ -1,1 +1,4 @@
-"""Triton kernels and their launchers. All but `constants` are imported only when they are about to run."""
+"""Triton kernels and their launchers, which take tensors.
+
+Only `constants` and `kv_view` import no Triton. The others are imported when they are about to run.
+"""

@@ -1,95 +1,96 @@
-"""A dense decode step that reads its length on the device, so that a CUDA graph can replay it.
+"""A dense decode step that reads the sequences' lengths on the device, so that a CUDA graph can replay it.
 
-Bound by reading the keys and values. A program takes an equal stretch of one KV head's rows, for the whole group.
+Bound by reading the keys and values. A program takes one split of one KV head's tokens, for the whole group.
 """
-
-from typing import TYPE_CHECKING
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from openattn_plugin.kernels.chaining import chained, wait_for_previous
-from openattn_plugin.kernels.parts import (
+from openattn_plugin.kernels.addressing import count_multiprocessors, kv_argument, load_tokens, locate, store_token
+from openattn_plugin.kernels.kv_view import KVView
+from openattn_plugin.kernels.pdl import pdl_options, wait_for_previous
+from openattn_plugin.kernels.softmax import (
     NO_LOGIT,
     accumulate,
-    append_row,
     count_lanes,
-    empty_part,
+    empty_partial,
     load_queries,
-    merge_parts,
-    store_part,
+    merge_partials,
+    new_partials,
+    store_partial,
 )
-from openattn_plugin.kernels.shapes import count_multiprocessors
 from sparseattn_core.jit import with_fp_fusion
 
-if TYPE_CHECKING:
-    from openattn_plugin.ops.storage import Storage
-
-_LAUNCH = {
-    "ROWS": 64,
-    "num_warps": 4,
-    "num_stages": 2,
-    "maxnreg": 128,
-}  # So that four fit, and hide each other's waits.
-_PROGRAMS_ON_A_MULTIPROCESSOR, _MOST_PARTS = 4, 128
+# With so few registers, four programs fit on a multiprocessor, and hide each other's waits.
+_LAUNCH = {"TILE": 64, "num_warps": 4, "num_stages": 2, "maxnreg": 128}
+_PROGRAMS_ON_A_MULTIPROCESSOR, _MAX_SPLITS = 4, 128
 
 
 @with_fp_fusion
-@triton.jit(do_not_specialize=["parts"])
+@triton.jit(do_not_specialize=["num_splits"])
 def _dense_kernel(
-    q, new_keys, new_values, keys, values, length, is_real, outs, totals, peaks, scale, capacity, real_stride, parts,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, LANES: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    q, new_keys, new_values, kv, slots, seq_lens, valid_mask, partials, scale, mask_stride, num_splits,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, LANES: tl.constexpr, HEAD_DIM: tl.constexpr, TILE: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ):  # fmt: skip
-    wait_for_previous(CHAINED)
-    part, head = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    keys, values = keys + head * capacity * SIZE, values + head * capacity * SIZE
-    newest, queries = tl.load(length), load_queries(q, head, SIZE, GROUP, LANES)
-    share = tl.cdiv(newest.to(tl.int32) + 1, parts * ROWS) * ROWS
-    end = tl.minimum((part + 1) * share, newest.to(tl.int32) + 1)
-    if part == newest // share:
-        append_row(keys, values, new_keys, new_values, head, newest, SIZE)
+    wait_for_previous(USE_PDL)
+    split, head = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    slot, kv_head, _ = locate(slots, head, KV_HEADS)
+    seq_len, queries = tl.load(seq_lens + slot), load_queries(q, head, HEAD_DIM, GROUP, LANES)
+    split_len = tl.cdiv(seq_len, num_splits * TILE) * TILE
+    end = tl.minimum((split + 1) * split_len, seq_len)
+    if split == (seq_len - 1) // split_len:
+        store_token(kv, slot, kv_head, seq_len - 1, new_keys + head * HEAD_DIM, new_values + head * HEAD_DIM, HEAD_DIM)
 
-    out, total, peak = empty_part(SIZE, LANES)
-    is_real, first = is_real + head // HEADS * real_stride, part * share + tl.arange(0, ROWS)
-    following = tl.load(is_real + first, first < end, other=0)  # Single bytes are not pipelined unless by hand.
-    for start in range(part * share, end, ROWS):
-        row, is_seen = start + tl.arange(0, ROWS), following != 0
-        following = tl.load(is_real + row + ROWS, row + ROWS < end, other=0)
-        places, is_row = row.to(tl.int64)[:, None] * SIZE + tl.arange(0, SIZE)[None, :], row[:, None] < end
-        own_keys, own_values = tl.load(keys + places, is_row, other=0.0), tl.load(values + places, is_row, other=0.0)
-        logits = tl.where(is_seen[:, None], tl.dot(own_keys, queries) * scale, NO_LOGIT)
-        out, total, peak = accumulate(out, total, peak, logits, None, own_values)
-    store_part(outs, totals, peaks, out, total, peak, head, part, parts, GROUP)
+    partial = empty_partial(HEAD_DIM, LANES)
+    valid_mask, first = valid_mask + slot * mask_stride, split * split_len + tl.arange(0, TILE)
+    next_valid = tl.load(valid_mask + first, first < end, other=0)  # Triton doesn't pipeline loads of single bytes.
+    for start in range(split * split_len, end, TILE):
+        positions, is_valid = start + tl.arange(0, TILE), next_valid != 0
+        next_valid = tl.load(valid_mask + positions + TILE, positions + TILE < end, other=0)
+        keys, values = load_tokens(kv, slot, kv_head, positions, positions < end, HEAD_DIM)
+        logits = tl.where(is_valid[:, None], tl.dot(keys, queries) * scale, NO_LOGIT)
+        partial = accumulate(partial, logits, None, values)
+    store_partial(partials, partial, head, split, num_splits, GROUP)
 
 
 @with_fp_fusion
-@triton.jit(do_not_specialize=["parts"])
+@triton.jit(do_not_specialize=["num_splits"])
 def _merge_dense_kernel(
-    outs, totals, peaks, result, length, parts, SIZE: tl.constexpr, PARTS: tl.constexpr, CHAINED: tl.constexpr
+    partials, result, num_splits, HEAD_DIM: tl.constexpr, SPLITS: tl.constexpr, USE_PDL: tl.constexpr
 ):
-    wait_for_previous(CHAINED)
+    wait_for_previous(USE_PDL)
     query = tl.program_id(0).to(tl.int64)
-    merge_parts(outs, totals, peaks, result, query, parts, tl.arange(0, PARTS) < parts, SIZE)
-    if query == 0:
-        tl.atomic_add(length, 1, sem="relaxed")
+    merge_partials(partials, result, query, num_splits, tl.arange(0, SPLITS) < num_splits, HEAD_DIM)
 
 
-def dense_step_triton(q: Tensor, k: Tensor, v: Tensor, scale: float, storage: "Storage", is_real: Tensor) -> Tensor:
-    """Append `k` and `v` on the device, and attend. `storage.length` stays as it is."""
-    batch, heads, capacity, size = storage.keys.shape
-    parts = min(max(_PROGRAMS_ON_A_MULTIPROCESSOR * count_multiprocessors(q) // (batch * heads), 1), _MOST_PARTS)
-    group, result, chain = q.shape[1] // heads, torch.empty_like(q), chained()
-    outs, totals, peaks = (q.new_empty(batch, q.shape[1], parts, n, dtype=torch.float32) for n in (size, 1, 1))
-    _dense_kernel[parts, batch * heads](
-        q, k, v, storage.keys, storage.values, storage.device_length, is_real, outs, totals, peaks,
-        scale, capacity, is_real.stride(0), parts,
-        HEADS=heads, GROUP=group, LANES=count_lanes(group), SIZE=size, CHAINED=chain["CHAINED"], **_LAUNCH,
+def dense_step_triton(
+    q: Tensor,
+    new_token: tuple[Tensor, Tensor],
+    scale: float,
+    kv: KVView,
+    seq_lens: Tensor,
+    valid_mask: Tensor,
+    slots: Tensor | None = None,
+) -> Tensor:
+    """Store the new key and value (batch, KV heads, head dim) as each sequence's last token, and attend."""
+    (batch_size, num_heads, head_dim), num_kv_heads = q.shape, kv.keys.shape[1]
+    programs = _PROGRAMS_ON_A_MULTIPROCESSOR * count_multiprocessors(q)
+    num_splits = min(max(programs // (batch_size * num_kv_heads), 1), _MAX_SPLITS)
+    group, partials, result, pdl = (
+        num_heads // num_kv_heads,
+        new_partials(q, num_splits),
+        torch.empty_like(q),
+        pdl_options(),
+    )
+    _dense_kernel[num_splits, batch_size * num_kv_heads](
+        q, *new_token, kv_argument(kv), slots, seq_lens, valid_mask, partials, scale, valid_mask.stride(0), num_splits,
+        KV_HEADS=num_kv_heads, GROUP=group, LANES=count_lanes(group), HEAD_DIM=head_dim, USE_PDL=pdl["USE_PDL"],
+        **_LAUNCH,
     )  # fmt: skip
-    _merge_dense_kernel[(batch * q.shape[1],)](
-        outs, totals, peaks, result, storage.device_length, parts,
-        SIZE=size, PARTS=max(triton.next_power_of_2(parts), 16), **chain,
-    )  # fmt: skip
+    _merge_dense_kernel[(batch_size * num_heads,)](
+        partials, result, num_splits, HEAD_DIM=head_dim, SPLITS=max(triton.next_power_of_2(num_splits), 16), **pdl
+    )
     return result

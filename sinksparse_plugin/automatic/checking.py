@@ -4,14 +4,15 @@ from typing import Any
 
 from torch import Tensor
 
-from sinksparse_plugin.adapters import adapted_transformers
-from sinksparse_plugin.adapters.base import Call
-from sinksparse_plugin.handlers import Watcher, project_out
-from sinksparse_plugin.inference import sparse_handlers
-from sinksparse_plugin.masks import Masks
-from sinksparse_plugin.ops.projections import Projections
-from sinksparse_plugin.options import Options
-from sinksparse_plugin.report import Tally
+from sinksparse_plugin.attention.call import Call
+from sinksparse_plugin.attention.handlers import Watcher
+from sinksparse_plugin.attention.options import Options
+from sinksparse_plugin.attention.projections import Projections
+from sinksparse_plugin.attention.report import Stats
+from sinksparse_plugin.integrations.diffusers.adapters import adapted_transformers
+from sinksparse_plugin.integrations.diffusers.adapters.base import project_out
+from sinksparse_plugin.integrations.diffusers.inference import sparse_handlers
+from sinksparse_plugin.masks.calibrated import Masks
 
 
 class Checker(Watcher):
@@ -20,7 +21,7 @@ class Checker(Watcher):
     def __init__(self, pipe: Any, transformer: str, masks: Masks, options: Options, errors: list[float]) -> None:
         model, adapter = adapted_transformers(pipe)[transformer]
         self._layers, self._errors = adapter.layers(model), errors
-        self._sparse = sparse_handlers(pipe, masks, options, Tally())(transformer)
+        self._sparse = sparse_handlers(pipe, masks, options, Stats())(transformer)
 
     def reason_for_dense(self, call: Call) -> str | None:
         return self.pause or self._sparse.reason_for_dense(call)

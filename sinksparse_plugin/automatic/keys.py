@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from sinksparse_plugin.adapters import adapted_transformers
-from sinksparse_plugin.adapters.base import read_from_disk
-from sinksparse_plugin.masks import MasksHeader
-from sinksparse_plugin.options import Options
+from sinksparse_plugin.attention.options import Options
+from sinksparse_plugin.integrations.diffusers.adapters import adapted_transformers
+from sinksparse_plugin.integrations.diffusers.adapters.base import read_from_disk
+from sinksparse_plugin.masks.header import MasksHeader
 from sinksparse_plugin.settings import Settings
 from sparseattn_core.fingerprint import Fingerprint, adapters_in_force
 
@@ -44,7 +44,7 @@ def generation_key(
     models = {
         name: [
             Fingerprint.of({}, read_from_disk(model, _plain_parameters(adapter.blocks(model)))).sample,
-            adapters_in_force(model),
+            adapters_in_force(model.modules()),
             _step_cache(model),
         ]
         for name, (model, adapter) in adapted_transformers(pipe).items()

@@ -14,20 +14,23 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from sinksparse_plugin.adapters import adapted_transformers
-from sinksparse_plugin.adapters.base import Adapter, Call
+from sinksparse_plugin.attention.call import Call
+from sinksparse_plugin.attention.handlers import Handler, Watcher
+from sinksparse_plugin.attention.options import Options
+from sinksparse_plugin.attention.report import Stats
 from sinksparse_plugin.automatic.checking import Checker
 from sinksparse_plugin.automatic.keys import generation_key, prompt_digest
 from sinksparse_plugin.automatic.shelf import Shelf
-from sinksparse_plugin.calibration import DEFAULT_DENSITY, Calibration
-from sinksparse_plugin.eager import eager
-from sinksparse_plugin.handlers import Handler, Watcher
-from sinksparse_plugin.inference import sparse_handlers
-from sinksparse_plugin.masks import Masks, Provenance
-from sinksparse_plugin.options import Options
-from sinksparse_plugin.parallel import ulysses_group
-from sinksparse_plugin.processors import handled_by
-from sinksparse_plugin.report import Tally
+from sinksparse_plugin.calibration.choice import DEFAULT_DENSITY
+from sinksparse_plugin.integrations.diffusers.adapters import adapted_transformers
+from sinksparse_plugin.integrations.diffusers.adapters.base import Adapter
+from sinksparse_plugin.integrations.diffusers.calibration import Calibration
+from sinksparse_plugin.integrations.diffusers.eager import eager
+from sinksparse_plugin.integrations.diffusers.inference import sparse_handlers
+from sinksparse_plugin.integrations.diffusers.parallel import ulysses_group
+from sinksparse_plugin.integrations.diffusers.processors import handled_by
+from sinksparse_plugin.masks.calibrated import Masks
+from sinksparse_plugin.masks.header import Provenance
 from sinksparse_plugin.settings import Settings
 from sparseattn_core.errors import InputError, UnsupportedError
 from sparseattn_core.outputs import prepare_output
@@ -45,14 +48,14 @@ _logger = logging.getLogger("sinksparse")
 
 
 class _Dense(Handler):
-    def __init__(self, tally: Tally, reason: str) -> None:
-        self.reason, self._tally = reason, tally
+    def __init__(self, stats: Stats, reason: str) -> None:
+        self.reason, self._stats = reason, stats
 
     def reason_for_dense(self, call: Call) -> str:
         return self.reason
 
     def note_dense(self, reason: str) -> None:
-        self._tally.dense_calls[reason] += 1
+        self._stats.count_dense(reason)
 
 
 class Learner:
@@ -73,10 +76,10 @@ class Learner:
         self._folder = expanded(cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "sinksparse"))
         prepare_output(self._folder / "any", overwrite=True)
 
-        self.tally, self._density, self._undo = Tally(), density, ExitStack()
+        self.stats, self._density, self._undo = Stats(), density, ExitStack()
         self._latents_shape, self._unsaved, self._is_on = (0,), set[str](), True
         self._last_masks: dict[str, Masks] = {}  # By key. A large model's take seconds to read and check.
-        self._undo.enter_context(handled_by(pipe, lambda name: _Dense(self.tally, _OUTSIDE)))
+        self._undo.enter_context(handled_by(pipe, lambda name: _Dense(self.stats, _OUTSIDE)))
         self._undo.callback(wrap_method(pipe, "prepare_latents", self._prepare_latents))
         self._undo.callback(wrap_method(pipe, "progress_bar", self._progress_bar))
 
@@ -121,7 +124,7 @@ class Learner:
         shelf = Shelf(self._folder, key)
         if checked := self._last_masks.get(key) or shelf.masks("checked"):
             self._last_masks = {key: checked}
-            return handled_by(self._pipe, sparse_handlers(self._pipe, checked, self._options, self.tally))
+            return handled_by(self._pipe, sparse_handlers(self._pipe, checked, self._options, self.stats))
         if key in self._unsaved:
             return self._dense("masks could not be made or saved")
         if shelf.path("rejected").exists():
@@ -129,7 +132,7 @@ class Learner:
         return self._checking(shelf, masks) if (masks := shelf.masks("unchecked")) else self._observing(shelf)
 
     def _dense(self, reason: str) -> Any:
-        return handled_by(self._pipe, lambda name: _Dense(self.tally, reason))
+        return handled_by(self._pipe, lambda name: _Dense(self.stats, reason))
 
     @contextmanager
     def _watching(self, shelf: Shelf, watchers: list[Watcher], seen: list[str], reason: str) -> Iterator[list[str]]:
@@ -145,7 +148,7 @@ class Learner:
                 pause = "masks need other prompts than those seen" if prompts[0] in seen else None
                 for watcher in watchers:
                     watcher.pause, watcher.failures = "watching failed" if failures else pause, failures
-                self.tally.dense_calls[pause or reason] += len(adapter.layers(model))
+                self.stats.count_dense(pause or reason, len(adapter.layers(model)))
 
             return before_call
 

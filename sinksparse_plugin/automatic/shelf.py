@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
-from sinksparse_plugin.calibration import Calibration
-from sinksparse_plugin.masks import Masks
-from sinksparse_plugin.statistics_file import StatisticsHeader
+from sinksparse_plugin.calibration.statistics_file import StatisticsHeader
+from sinksparse_plugin.integrations.diffusers.calibration import Calibration
+from sinksparse_plugin.masks.calibrated import Masks
 from sparseattn_core.artifacts import load_header
 from sparseattn_core.errors import ArtifactError
 

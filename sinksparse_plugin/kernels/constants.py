@@ -1,5 +1,3 @@
-"""The numbers that the kernels and the PyTorch path must agree on. It imports no Triton, so both can import it."""
+"""What the kernels and the PyTorch path must agree on. It imports no Triton, so both can import it."""
 
 SAMPLES = 16  # The queries of each block that stand for it when its errors are scored.
-KEY_TILE = 64  # So many 8-bit keys share a step.
-INT8_LIMIT = 127

@@ -2,11 +2,9 @@
 
 import torch
 
-from openattn_plugin.layer import Context, OpenAttentionLayer, Plan
-from openattn_plugin.ops.index import Rows
-from openattn_plugin.ops.layout import choose_layout
-from openattn_plugin.ops.settings import Settings
-from openattn_plugin.ops.usage import new_usage
+from openattn_plugin.cli.timing.layer import SingleLayer
+from openattn_plugin.cluster_index.usage import new_usage
+from openattn_plugin.settings import Settings
 
 
 def clumpy(batch, heads, rows, size, clumps=12):
@@ -16,19 +14,25 @@ def clumpy(batch, heads, rows, size, clumps=12):
     return centres.gather(2, choice[..., None].expand(-1, -1, -1, size)) + 0.6 * torch.randn(batch, heads, rows, size)
 
 
-class Decoder:
-    """Prefills the first `prompt` rows of q, k and v, and decodes the others one by one."""
+def large_activations(length, batch=1):
+    """q, k and v whose squares and sums overflow float16, with logits of an ordinary size."""
+    q, k, v = torch.randn(batch, 1, length, 64), clumpy(batch, 1, length, 64), torch.randn(batch, 1, length, 64)
+    return q / 2000, 2000 * k, 5000 * v + 2500
 
-    def __init__(self, q, k, v, prompt, budget, backend="torch", is_real=None, frequencies=None, **settings):
-        self.q, self.k, self.v, self.budget, self.backend = q, k, v, budget, backend
-        self.settings = Settings.from_preset(**{"preset": "paper", **settings})
-        self.is_real = torch.ones_like(k[:, 0, :, 0], dtype=torch.bool) if is_real is None else is_real.to(k.device)
-        self.frequencies = torch.zeros(k.shape[-1] // 2) if frequencies is None else frequencies
-        self.scale, self.prompt_rows = k.shape[-1] ** -0.5, self.is_real[:, :prompt].sum(-1).tolist()
-        self.layer, self.usage = OpenAttentionLayer(), new_usage(q)
-        self.layer.update(k[:, :, :prompt], v[:, :, :prompt])
-        positions = self.is_real[:, :prompt].cumsum(-1) - 1
-        self.layer.observe(q[:, :, :prompt], positions, self.is_real, self.frequencies)
+
+class Decoder(SingleLayer):
+    """Prefills the first `prompt` tokens of q, k and v, and decodes the others one by one."""
+
+    def __init__(self, q, k, v, prompt, budget, backend="torch", valid_mask=None, frequencies=None, **settings):
+        self.q, self.k, self.v, self.scale, self.usage = q, k, v, k.shape[-1] ** -0.5, new_usage(q)
+        super().__init__(
+            (q[:, :, :prompt], k[:, :, :prompt], v[:, :, :prompt]),
+            torch.ones_like(k[:, 0, :, 0], dtype=torch.bool) if valid_mask is None else valid_mask.to(k.device),
+            torch.zeros(k.shape[-1] // 2) if frequencies is None else frequencies,
+            budget,
+            Settings.from_preset(**{"preset": "paper", **settings}),
+            backend,
+        )
 
     @classmethod
     def random(cls, rows, prompt, budget, batch=2, kv_heads=2, group=2, size=16, to=(torch.float64,), **options):
@@ -37,25 +41,30 @@ class Decoder:
         return cls(q.to(*to), k.to(*to), v.to(*to), prompt, budget, **options)
 
     @property
-    def length(self):
-        return self.layer.get_seq_length()
+    def index(self):
+        return self.clusters.index
+
+    @property
+    def codebook(self):
+        return self.clusters.fit.codebook
+
+    @property
+    def layouts(self):
+        return self.clusters.fit.layouts
+
+    @property
+    def state(self):
+        """The view and the batch of the last step."""
+        return self.storage.view, self.batch(self.length)
 
     @property
     def query(self):
         return self.q[:, :, self.length - 1].contiguous()
 
-    @property
-    def rows(self):
-        return Rows(self.layer.storage, self.is_real, self.layer.codebook)
-
     def step(self):
         new = slice(self.length, self.length + 1)
-        self.layer.update(self.k[:, :, new], self.v[:, :, new])
-        rows = self.is_real[:, : self.length].sum(-1).tolist()
-        pairs = zip(rows, self.prompt_rows, strict=True)
-        plan = Plan(self.settings, tuple(choose_layout(*pair, self.budget, self.settings) for pair in pairs))
-        context = Context(plan, self.is_real, rows, self.frequencies, self.backend)
-        return self.layer.decode(self.query, self.scale, context, self.usage)
+        self.append(self.k[:, :, new], self.v[:, :, new])
+        return self.decode(self.query, self.scale, self.usage)
 
     def rows_of(self, sequence, head):
         """The scaled query, and the keys and values, of one head in float64."""
@@ -65,7 +74,7 @@ class Decoder:
 
     def dense(self):
         k, v = (x[:, :, : self.length] for x in (self.k, self.v))
-        mask = self.is_real[:, None, None, : self.length]
+        mask = self.valid_mask[:, None, None, : self.length]
         attention = torch.nn.functional.scaled_dot_product_attention
         return attention(self.query[:, :, None], k, v, mask, enable_gqa=True)[:, :, 0]
 
@@ -75,7 +84,7 @@ class Decoder:
         for sequence in range(len(out)):
             for head in range(out.shape[1]):
                 q, k, v = (x.clone() for x in self.rows_of(sequence, head))
-                labels = self.layer.index.labels[sequence, head, : self.length].clone()
+                labels = self.index.labels[sequence, head, : self.length].clone()
                 is_exact = torch.zeros_like(labels, dtype=torch.bool)
                 is_exact[rows[sequence][head]] = True
                 for cluster in labels[labels >= 0].unique():
@@ -88,15 +97,15 @@ class Decoder:
 
 def assert_index_is_true_to_its_rows(decoder):
     """Every real row is a sink, recent, or in the list, the count and the sums of its nearest cluster."""
-    index, codebook = decoder.layer.index, decoder.layer.codebook
-    for sequence, layout in enumerate(decoder.layer.plan.layouts):
-        old_rows = decoder.is_real[sequence, : decoder.length - layout.recent].nonzero()[layout.sink :, 0]
+    index, codebook = decoder.index, decoder.codebook
+    for sequence, layout in enumerate(decoder.layouts):
+        old_rows = decoder.valid_mask[sequence, : decoder.length - layout.recent].nonzero()[layout.sink :, 0]
         for head in range(decoder.q.shape[1]):
             _, k, v = decoder.rows_of(sequence, head)
             labels = index.labels[sequence, head]
             assert torch.equal((labels >= 0).nonzero()[:, 0], old_rows)
             points = k[old_rows] @ codebook.projection[sequence, head].double() - codebook.centre[sequence, head]
-            distances = torch.cdist(points, codebook.centroids[sequence, head, : max(layout.clusters, 1)].double())
+            distances = torch.cdist(points, codebook.centroids[sequence, head, : max(layout.num_clusters, 1)].double())
             own = distances.gather(1, labels[old_rows, None].long())[:, 0]
             torch.testing.assert_close(own, distances.amin(1), rtol=1e-3, atol=1e-3)
             spans = zip(index.starts[sequence, head].tolist(), index.counts[sequence, head].tolist(), strict=True)

@@ -8,11 +8,11 @@ import torch
 from transformers import Qwen3Config, pipeline
 
 import openattn_plugin as openattn
-from openattn_plugin.commands.app import main
-from openattn_plugin.commands.chat import Chat, context_length
-from openattn_plugin.commands.recipe import Recipe
-from openattn_plugin.inference import prefill
-from openattn_plugin.timing.recording import Recording
+from openattn_plugin.cli.app import main
+from openattn_plugin.cli.chat import Chat, context_length
+from openattn_plugin.cli.recipe import Recipe
+from openattn_plugin.cli.timing.recording import Recording
+from openattn_plugin.integrations.transformers.api import prefill
 from sparseattn_core.bundled import bundled_folder
 from tests.support import run_command
 
@@ -51,7 +51,7 @@ def test_an_interrupted_calibration_leaves_the_old_file_and_resumes_to_the_same_
             raise KeyboardInterrupt
         return prefill(model, token_ids)
 
-    with mock.patch("openattn_plugin.calibration.prefill", interrupted):
+    with mock.patch("openattn_plugin.integrations.transformers.calibration.prefill", interrupted):
         assert run_command(main, *arguments, "--out", out) != 0
         assert out.read_text() == "old"
         assert run_command(main, *arguments, "--out", out, "--prompts", "passages") == 1

@@ -1,51 +1,52 @@
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
 
-from openattn_plugin.ops.two_level.pages import page_records
-from tests.ahead_of_time import SHARED_BYTES, shared_bytes_by_kernel
+from openattn_plugin.cluster_index.two_level.pages import page_records
+from tests.ahead_of_time import SHARED_BYTES, compiled_kernels, kernels_defined_in
 from tests.openattn.synthetic import Decoder
+from tests.openattn.test_slots import paged
 
 pytest.importorskip("triton")
 
 
 def launch_all(capability):
-    from openattn_plugin.kernels import clustering, dense
-    from openattn_plugin.kernels.flat import join, step
+    from openattn_plugin.kernels import dense, kmeans
+    from openattn_plugin.kernels.flat import join
     from openattn_plugin.kernels.two_level import building
-    from openattn_plugin.kernels.two_level.join import join_triton
-    from openattn_plugin.kernels.two_level.step import step_triton
 
-    decoder = Decoder.random(2601, 2600, 0.99, batch=1, kv_heads=1, group=4, size=128, to=[torch.bfloat16])
-    decoder.step()
-    layer, index = decoder.layer, decoder.layer.index
-    state = layer.storage, decoder.is_real, layer.codebook, index
-    clustering.assign_triton(torch.empty(4, 2600, 16), layer.codebook.centroids[0])
-    clustering.cluster_sums_triton(layer.storage.keys, layer.storage.values, index.members, index.starts, index.counts)
-    join.join_triton(*state, lag=0)
-    join.move_members_triton(index, index.starts, 4000)
-    step.step_triton(decoder.query, decoder.scale, *state, decoder.usage, proxies=True)
+    def stepped(length, budget, **options):
+        shape = {"batch": 1, "kv_heads": 1, "group": 4, "size": 128, "to": [torch.bfloat16]}
+        (decoder := Decoder.random(length + 1, length, budget, **shape, **options)).step()
+        kv, batch = decoder.state
+        return decoder, decoder.index, kv, replace(batch, backend="triton"), [decoder.k[:, :, 0].contiguous()] * 2
 
-    options = {"preset": "default", "lloyd_rounds": 0}  # At this length it has the most clusters.
-    decoder = Decoder.random(
-        26_001, 26_000, 0.1, batch=1, kv_heads=1, group=4, size=128, to=[torch.bfloat16], **options
-    )
-    decoder.step()
-    layer, index, q = decoder.layer, decoder.layer.index, decoder.query
-    keys, row, known = layer.storage.keys, decoder.k[:, :, 0].contiguous(), layer.codebook
-    building.fit_centres_triton(keys[0], torch.arange(999), known.centres[0], known.weights[0], known.directions[0], 1)
-    records, centres = page_records(index.counts, index.pool)[0], index.summaries[:, :, 0].contiguous()
-    building.encode_pages_triton(keys, index.positions, records, centres, known.weights)
-    join_triton(decoder.rows, index, lag=0)
-    step_triton(q, decoder.scale, decoder.rows, index, decoder.usage, decoder.settings, (row, row))
+    decoder, index, kv, batch, new_token = stepped(2600, 0.99)
+    kmeans.assign_triton(torch.empty(4, 2600, 16), decoder.codebook.centroids[0])
+    kmeans.cluster_sums_triton(kv, index.members, index.starts, index.counts)
+    join.move_members_triton(index.members, index.starts, index.counts, index.starts, 4000)
+    index.launch_step(decoder.query, new_token, decoder.scale, kv, batch, decoder.usage)
+
+    decoder, index, kv, batch, new_token = stepped(26_000, 0.1, preset="default", lloyd_rounds=0)  # The most clusters.
+    q, scale, known, slots = decoder.query, decoder.scale, decoder.codebook, torch.zeros(1, dtype=torch.int32)
+    building.fit_centres_triton(kv, torch.arange(999), known.centres[0], known.weights[0], known.directions[0], 1)
+    records, centres = page_records(index.counts, index.num_pages)[0], index.summaries[:, :, 0].contiguous()
+    building.encode_pages_triton(kv, index.positions, records, centres, known.weights)
+    index.catch_up(kv, batch, [1])
+    index.launch_step(q, new_token, scale, kv, batch, decoder.usage)
+    dense.dense_step_triton(q, new_token, scale, kv, batch.seq_lens, batch.valid_mask)
     with mock.patch("openattn_plugin.kernels.two_level.step._FEW_HEADS", 0):
-        step_triton(q, decoder.scale, decoder.rows, index, decoder.usage, decoder.settings)
-    dense.dense_step_triton(q, row, row, decoder.scale, layer.storage, decoder.is_real)
+        index.attend(q, scale, paged(decoder.k[:, :, :64], decoder.v[:, :, :64]), batch, decoder.usage, slots)
 
 
 @pytest.mark.parametrize("capability", SHARED_BYTES)
-def test_the_kernels_compile_and_fit_shared_memory(capability):
-    shared = shared_bytes_by_kernel("tests.openattn.test_compilation", capability)
-    assert len(shared) == 26
-    assert max(shared.values()) <= SHARED_BYTES[capability]
+def test_the_kernels_compile_fit_shared_memory_and_wait_if_they_start_early(capability):
+    kernels = compiled_kernels("tests.openattn.test_compilation", capability)
+    assert {kernel.name for kernel in kernels} == kernels_defined_in("openattn_plugin")
+    for kernel in kernels:
+        assert kernel.shared_bytes <= SHARED_BYTES[capability], kernel
+        assert kernel.waits_for_previous or not kernel.starts_early, kernel
+        if kernel.name in ("summaries_kernel", "scan_pages_kernel", "read_kernel", "_dense_kernel"):
+            assert (kernel.products is not None, kernel.waits_for_previous) == (True, capability >= 90), kernel

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from openattn_plugin.ops.storage import Storage
+from openattn_plugin.kv_cache.storage import ContiguousStorage
 from tests.support import DEVICE, KERNEL_DTYPES, assert_as_good_as
 
 pytest.importorskip("triton")
@@ -15,16 +15,22 @@ def test_a_dense_step_appends_its_row_and_sees_neither_padding_nor_unused_rows(d
 
     q = torch.randn(2, kv_heads * group, size).to(DEVICE, dtype)
     k, v = torch.randn(2, 2, kv_heads, rows, size).to(DEVICE, dtype)
-    is_real, storage = (torch.arange(rows) >= torch.tensor([[0], [rows // 2]])).to(DEVICE), Storage(k)
-    storage.append(k[:, :, :-1], v[:, :, :-1])
-    storage.keys[:, :, rows - 1 :] = storage.values[:, :, rows - 1 :] = torch.nan
-    found = dense_step_triton(q, k[:, :, -1].contiguous(), v[:, :, -1].contiguous(), size**-0.5, storage, is_real)
+    valid_mask, storage = (
+        (torch.arange(rows) >= torch.tensor([[0], [rows // 2]])).to(DEVICE),
+        ContiguousStorage.empty_like(k),
+    )
+    storage.reserve(0, rows)
+    kv, seq_lens = storage.view, torch.tensor([rows] * 2, dtype=torch.int32, device=DEVICE)
+    kv.keys[:] = kv.values[:] = torch.nan
+    storage.write(0, k[:, :, :-1], v[:, :, :-1])
+    found = dense_step_triton(
+        q, (k[:, :, -1].contiguous(), v[:, :, -1].contiguous()), size**-0.5, kv, seq_lens, valid_mask
+    )
 
     def attention(dtype):
         keys, values = (x.to(dtype).repeat_interleave(group, dim=1) for x in (k, v))
-        logits = (q[:, :, None].to(dtype) @ keys.mT * size**-0.5).where(is_real[:, None, None], -torch.inf)
+        logits = (q[:, :, None].to(dtype) @ keys.mT * size**-0.5).where(valid_mask[:, None, None], -torch.inf)
         return (F.softmax(logits, -1) @ values)[:, :, 0]
 
     assert_as_good_as(found, attention(dtype), attention(torch.float64))
-    assert int(storage.device_length) == rows
-    assert torch.equal(storage.keys[:, :, :rows], k)
+    assert torch.equal(kv.keys[:, :, :rows], k)

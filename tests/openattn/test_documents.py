@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import openattn_plugin as openattn
-from openattn_plugin.index_file import IndexHeader
+from openattn_plugin.kv_cache.index_file import IndexHeader
 from sparseattn_core.artifacts import load_header, save_artifact
 from tests.openattn.tiny import cache_of, generate, llama, tokens, with_cache
 from tests.support import error
@@ -88,10 +88,10 @@ def test_a_loaded_index_answers_as_a_new_one_with_no_second_prefill(model, docum
         expected = generate(model, question, 3, openattn.index(model, document))
         model.model.embed_tokens.register_forward_hook(lambda module, args, output: lengths.append(output.shape[1]))
         cache = openattn.OpenAttentionCache.load(saved, model)
-        codebook = cache.layers[0].codebook
+        codebook = cache.kv.fits()[0].codebook
         assert torch.equal(generate(model, question, 3, cache), expected)
-    assert lengths == [16, 20, 1, 1]  # The first checks that the keys are this model's.
-    assert (cache.layers[0].codebook is codebook) == (budget == 0.1)
+    assert lengths == [len(document.unique()), 16, 20, 1, 1]  # The first two check that the keys are this model's.
+    assert (cache.kv.fits()[0].codebook is codebook) == (budget == 0.1)
 
 
 @pytest.mark.parametrize("case", ["question", "document alone", "merged ending", "second turn", "two questions"])

@@ -11,13 +11,13 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import openattn_plugin as openattn
 from benchmarks.openattn_rivals import RIVALS, rivals_at
-from openattn_plugin.commands.app import main
-from openattn_plugin.commands.chat import Chat
-from openattn_plugin.commands.recipe import Recipe
-from openattn_plugin.evaluation.lookup import lookup_cases
-from openattn_plugin.evaluation.ruler import ruler_cases
-from openattn_plugin.evaluation.summary import mean_interval, share_interval, summarise_answers
-from openattn_plugin.index_file import read_cluster_sizes
+from openattn_plugin.cli.app import main
+from openattn_plugin.cli.chat import Chat
+from openattn_plugin.cli.evaluation.lookup import lookup_cases
+from openattn_plugin.cli.evaluation.ruler import ruler_cases
+from openattn_plugin.cli.evaluation.summary import mean_interval, share_interval, summarise_answers
+from openattn_plugin.cli.recipe import Recipe
+from openattn_plugin.kv_cache.index_file import read_cluster_sizes
 from tests.openattn.tiny import llama, tokens, with_cache
 from tests.support import error, run_command
 
@@ -162,7 +162,7 @@ def test_any_one_reference_answers_a_qa_question(name, expected):
     sample = {"input": "text\nWhere?", "gen_prefix": "", "outputs": ["Oslo", "in Norway"], "max_length": 4096}
     config = SimpleNamespace(generation_kwargs={"max_gen_toks": 32})
     task = SimpleNamespace(eval_docs=[sample], process_results=process_results_part, config=config)
-    with mock.patch("openattn_plugin.evaluation.ruler._load_task", return_value=task):
+    with mock.patch("openattn_plugin.cli.evaluation.ruler._load_task", return_value=task):
         ((_, (question,)),) = ruler_cases(name, None, 4096, 1, 1)
     assert (question.score("oslo"), question.score("Bergen")) == (expected, 0)
 

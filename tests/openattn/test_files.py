@@ -1,4 +1,4 @@
-"""Files of format version 1, which every later release must open, whole and damaged. Never make them again."""
+"""Files of each format version, which every later release must open, whole and damaged. Never make them again."""
 
 from pathlib import Path
 
@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import openattn_plugin as openattn
-from openattn_plugin.commands.inspect import run_inspection
-from openattn_plugin.index_file import read_cluster_sizes
+from openattn_plugin.cli.inspect import run_inspection
+from openattn_plugin.kv_cache.index_file import read_cluster_sizes
 from sparseattn_core.errors import InputError
 from tests.damage import SEEDED, damaged_copy
 from tests.openattn.tiny import generate, tokens
@@ -31,16 +31,17 @@ def ask(model, cache, **options):
 
 
 @pytest.mark.parametrize("preset", ["default", "paper"])
-def test_an_index_of_version_1_opens_whole_and_its_clusters_are_used(model, preset):
-    path = FILES / f"index-{preset}.safetensors"
+@pytest.mark.parametrize("version", ["1", "2"])
+def test_an_index_opens_whole_and_its_clusters_are_used(model, preset, version):
+    path = FILES.parent / version / f"index-{preset}.safetensors"
     cache, stored = openattn.OpenAttentionCache.load(path, model), load_file(path)
-    (layer,), codebook = cache.layers, cache.layers[0].codebook
-    held = {"keys": layer.keys, "values": layer.values, **layer.queries.tensors(), **codebook.tensors()}
+    (layer,), (queries,), codebook = cache.layers, cache.kv.state.queries, cache.kv.fits()[0].codebook
+    held = {"keys": layer.keys, "values": layer.values, **queries.tensors(), **codebook.tensors()}
     held = {f"layers.0.{name}": x for name, x in held.items()} | {"token_ids": cache.token_ids}
-    torch.testing.assert_close(held | {"is_real": cache.ledger.is_real[:, :120]}, stored, rtol=0, atol=0)
+    torch.testing.assert_close(held | {"is_real": cache.kv.state.history.valid_mask}, stored, rtol=0, atol=0)
 
     _, report = ask(model, cache, preset=preset)
-    assert (report.sparse_calls, layer.codebook is codebook) == (2, True)
+    assert (report.sparse_calls, cache.kv.fits()[0].codebook is codebook) == (2, True)
 
 
 def test_a_geometry_of_version_1_opens_whole(model):

@@ -7,8 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import openattn_plugin as openattn
-from openattn_plugin.layer import Context
-from openattn_plugin.ops.usage import new_usage
+from openattn_plugin.cluster_index.usage import new_usage
 from tests.openattn.synthetic import Decoder
 from tests.openattn.tiny import forced, generate, llama, tokens, with_cache
 from tests.support import DEVICE, error, needs_gpu, needs_large_gpu
@@ -17,7 +16,7 @@ pytestmark = needs_gpu
 
 
 def small():
-    return llama(head_size=64, initializer_range=0.1).to(DEVICE, torch.half)
+    return llama(head_dim=64, initializer_range=0.1).to(DEVICE, torch.half)
 
 
 def test_each_row_of_a_padded_batch_is_as_if_alone_through_a_long_answer():
@@ -33,8 +32,8 @@ def test_each_row_of_a_padded_batch_is_as_if_alone_through_a_long_answer():
             **options,
         )
     assert (run.report().backend, run.report().replayed_steps > 680) == ("triton", True)
-    for logits, text, is_real in zip(torch.stack(output.logits, 1), output.sequences, mask, strict=True):
-        prompt, answer = text[None, :500][:, is_real], text[None, 500:-1]
+    for logits, text, valid_mask in zip(torch.stack(output.logits, 1), output.sequences, mask, strict=True):
+        prompt, answer = text[None, :500][:, valid_mask], text[None, 500:-1]
         with openattn.apply(model, budget=0.2, sparse_questions=True):
             alone = model(answer, **with_cache(model, openattn.index(model, prompt))).logits[0]
         dense = model(torch.cat([prompt, answer], 1)).logits[0, -699:]
@@ -100,15 +99,14 @@ def test_no_index_overflows_at_a_million_tokens(preset):
         found = decoder.step()
     assert error(found, v[:, :, rows - 1000].repeat_interleave(4, 1)) < 0.01
 
-    decoder.q, layer = queries[1], decoder.layer
-    found, usage = decoder.step(), new_usage(decoder.q)
-    context = Context(layer.plan, decoder.is_real, [decoder.length] * 2, decoder.frequencies, "torch")
-    expected = layer.decode(decoder.query, decoder.scale, context, usage)
+    decoder.q = queries[1]
+    found, decoder.backend = decoder.step(), "torch"
+    expected = decoder.decode(decoder.query, decoder.scale, new_usage(decoder.q))
     assert (found - expected).norm(dim=-1).div(expected.norm(dim=-1)).max() < 0.03  # In every head.
 
-    new_row = decoder.query, k[:, :, -1].contiguous(), v[:, :, -1].contiguous()
-    found = layer.launch_dense(decoder.is_real, *new_row, decoder.scale)[-1, -1]
-    assert (
-        error(found, (k[-1, -1].float() @ new_row[0][-1, -1].float() * decoder.scale).softmax(0) @ v[-1, -1].float())
-        < 0.01
-    )
+    from openattn_plugin.kernels.dense import dense_step_triton
+
+    q, new_token, batch = decoder.query, (k[:, :, -1].contiguous(), v[:, :, -1].contiguous()), decoder.batch(rows)
+    found = dense_step_triton(q, new_token, decoder.scale, decoder.storage.view, batch.seq_lens, batch.valid_mask)
+    expected = (k[-1, -1].float() @ q[-1, -1].float() * decoder.scale).softmax(0) @ v[-1, -1].float()
+    assert error(found[-1, -1], expected) < 0.01

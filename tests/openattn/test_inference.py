@@ -2,6 +2,7 @@ import copy
 import gc
 import pickle
 import weakref
+from contextlib import ExitStack
 
 import peft
 import pytest
@@ -113,28 +114,32 @@ class Synchronisations(TorchDispatchMode):
 
 @pytest.mark.parametrize("backend", ["torch", "triton"] if ON_GPU else ["torch"])
 @pytest.mark.parametrize("preset", ["default", "paper"])
-def test_a_decode_step_never_waits_for_the_device(backend, preset):
-    model, text = llama(head_size=64, layers=1).to(DEVICE, torch.half), tokens(560, 2).to(DEVICE)
-    mask = (torch.arange(560) >= torch.tensor([[0], [9]])).to(DEVICE)
-    with openattn.apply(model, budget=0.1, preset=preset, backend=backend) as run:
-        cache = cache_of(model, model(text[:, :400], mask[:, :400]))
-        model(text[:, 400, None], mask[:, :401], **with_cache(model, cache))  # It builds the index.
-        try:
+def test_a_decode_step_of_generate_never_waits_for_the_device(backend, preset):
+    model, prompts = llama(head_dim=64, layers=1).to(DEVICE, torch.half), tokens(400, 2).to(DEVICE)
+    mask, synchronisations, watching = (
+        (torch.arange(400) >= torch.tensor([[0], [9]])).to(DEVICE),
+        Synchronisations(),
+        ExitStack(),
+    )
+
+    def watch(decoder, args, keywords):
+        if keywords["attention_mask"].shape[1] > 401:  # The first decode step builds the index.
+            watching.enter_context(synchronisations)
             if ON_GPU:
                 torch.cuda.set_sync_debug_mode("error")
-            with Synchronisations() as synchronisations:
-                for n in range(401, 540):  # Long enough for the index to need room.
-                    model(text[:, n, None], mask[:, : n + 1], **with_cache(model, cache))
-        finally:
-            if ON_GPU:
-                torch.cuda.set_sync_debug_mode("default")
+                watching.callback(torch.cuda.set_sync_debug_mode, "default")
+
+    model.model.register_forward_pre_hook(watch, with_kwargs=True)
+    model.model.register_forward_hook(lambda *_: watching.close(), always_call=True)
+    with openattn.apply(model, budget=0.1, preset=preset, backend=backend, compile=False) as run:
+        generate(model, prompts, 141, attention_mask=mask.long())  # Long enough for the index to need room.
     assert (synchronisations.seen, run.report().sparse_calls) == ([], 140)
 
 
 @pytest.mark.parametrize("preset", ["default", "paper"])
 def test_generate_runs_through_the_kernels(preset):
     pytest.importorskip("triton")
-    model, prompt = llama(head_size=64, layers=1), tokens(700).to(DEVICE)
+    model, prompt = llama(head_dim=64, layers=1), tokens(700).to(DEVICE)
     model.to(DEVICE, torch.half)
     dense, logits = generate(model, prompt, 2), {}
     for backend in ("torch", "auto" if ON_GPU else "triton"):

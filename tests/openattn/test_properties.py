@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import openattn_plugin as openattn
-from tests.openattn.paged import assert_pages_are_true_to_their_rows
 from tests.openattn.synthetic import Decoder, assert_index_is_true_to_its_rows
 from tests.openattn.tiny import llama, tokens, with_cache
+from tests.openattn.two_level_reference import assert_pages_are_true_to_their_rows
 
 _SEEDED = settings(max_examples=25, derandomize=True, database=None, deadline=None)
 _OPERATIONS = st.one_of(
@@ -32,10 +32,10 @@ def test_after_any_operations_the_rows_are_stock_and_the_index_has_each_once(ope
     with openattn.apply(model, budget=0.2, preset=preset):
         for name, argument in [("read", 200), ("read", 1), *operations, ("read", 1), ("read", 1)]:
             if name == "read":
-                new, is_real = tokens(argument, len(text)), torch.ones(len(text), argument, dtype=torch.bool)
-                is_real[-1, : 0 if text.shape[1] else padding] = False
-                text, mask = torch.cat([text, new], dim=1), torch.cat([mask, is_real], dim=1)
-                assert model(new, mask, **with_cache(model, cache)).logits[is_real].isfinite().all()
+                new, valid_mask = tokens(argument, len(text)), torch.ones(len(text), argument, dtype=torch.bool)
+                valid_mask[-1, : 0 if text.shape[1] else padding] = False
+                text, mask = torch.cat([text, new], dim=1), torch.cat([mask, valid_mask], dim=1)
+                assert model(new, mask, **with_cache(model, cache)).logits[valid_mask].isfinite().all()
             elif name == "crop" and argument < text.shape[1]:
                 cache.crop(-argument)
                 text, mask = text[:, :-argument], mask[:, :-argument]
@@ -50,8 +50,9 @@ def test_after_any_operations_the_rows_are_stock_and_the_index_has_each_once(ope
     (layer,), (expected,) = cache.layers, new_cache.layers
     assert torch.equal(cache.token_ids, text)
     torch.testing.assert_close((layer.keys, layer.values), (expected.keys, expected.values))
-    if (index := layer.index) is not None and index.length == text.shape[1]:
-        for sequence, layout in enumerate(layer.plan.layouts):
+    clusters = cache.kv.layers[0].clusters
+    if (index := clusters.index) is not None and index.seq_lens[0] == text.shape[1]:
+        for sequence, layout in enumerate(clusters.fit.layouts):
             members = max(int(mask[sequence, : -layout.recent].sum()) - layout.sink, 0)
             assert (index.counts[sequence].sum(-1) == members).all()
 
@@ -66,9 +67,11 @@ def test_after_any_operations_the_rows_are_stock_and_the_index_has_each_once(ope
 )
 def test_at_any_shape_and_padding_the_index_is_true_to_its_rows(prompt, kv_heads, group, padding, preset):
     torch.manual_seed(0)
-    is_real = torch.rand(2, prompt + 12) >= torch.tensor([[0], [padding]])
-    is_real[:, prompt - 9 :] = True
-    decoder = Decoder.random(prompt + 12, prompt, 0.25, kv_heads=kv_heads, group=group, is_real=is_real, preset=preset)
+    valid_mask = torch.rand(2, prompt + 12) >= torch.tensor([[0], [padding]])
+    valid_mask[:, prompt - 9 :] = True
+    decoder = Decoder.random(
+        prompt + 12, prompt, 0.25, kv_heads=kv_heads, group=group, valid_mask=valid_mask, preset=preset
+    )
     for _ in range(12):
         assert decoder.step().isfinite().all()
     (assert_index_is_true_to_its_rows if preset == "paper" else assert_pages_are_true_to_their_rows)(decoder)

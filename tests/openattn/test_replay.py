@@ -11,9 +11,10 @@ import torch
 from torch._dynamo.utils import counters
 
 import openattn_plugin as openattn
-from openattn_plugin import automatic, generation
-from openattn_plugin.ops import layout, storage
-from openattn_plugin.replay import compiled
+from openattn_plugin.attention import break_even
+from openattn_plugin.cluster_index import layout
+from openattn_plugin.integrations.transformers import compiled, generation
+from openattn_plugin.kv_cache import storage
 from tests.openattn.tiny import forced, generate, llama, tokens
 from tests.support import DEVICE, ON_GPU, error, needs_gpu
 
@@ -24,8 +25,8 @@ BEFORE_A_CAPTURE = "the step before a capture"
 @pytest.fixture(autouse=True)
 def _graphs_anywhere(monkeypatch):
     if not ON_GPU:
-        recorder = SimpleNamespace(rehearse=lambda work: work(), capture=lambda work: work)
-        monkeypatch.setattr(generation, "device_obstacle", lambda adapter: None)
+        recorder = SimpleNamespace(warm_up=lambda work: work(), capture=lambda work: work)
+        monkeypatch.setattr(generation, "unsupported_device_reason", lambda adapter: None)
         monkeypatch.setattr(generation, "borrowed_recorder", lambda device: nullcontext(recorder))
         traced = torch.compile(compiled._layer_step, backend="aot_eager")
         monkeypatch.setattr(compiled, "_compiled_layer_step", lambda: traced)
@@ -33,7 +34,7 @@ def _graphs_anywhere(monkeypatch):
 
 
 def small(**options):
-    return llama(**{"head_size": 64, "kv_heads": 1, "initializer_range": 0.1, **options}).to(DEVICE, torch.half)
+    return llama(**{"head_dim": 64, "kv_heads": 1, "initializer_range": 0.1, **options}).to(DEVICE, torch.half)
 
 
 def answer(model, prompt, new_tokens, budget, apply=None, **options):
@@ -98,7 +99,7 @@ def test_each_answer_has_the_adapters_of_its_time(model_type):
         ({}, {"disable_compile": True}, "it was asked for"),
         ({}, {"num_beams": 2}, "beam search moves the cache at each step"),
         ({}, {"output_hidden_states": True}, "each layer's output is asked for"),
-        ({"head_size": 16}, {}, "the kernels can't run, since"),
+        ({"head_dim": 16}, {}, "the kernels can't run, since"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, {}, "the rotary position changes"),
     ],
 )
@@ -136,15 +137,15 @@ def test_a_change_to_the_decoder_holds_in_every_step(change):
                 hook = lambda module, args, out: -out if module is decoder.layers[0] else None  # noqa: E731
                 hooks.enter_context(torch.nn.modules.module.register_module_forward_hook(hook))
             results.append(generate(model, prompt, 4))
-        assert sum(run.report().eager_reasons.values()) == 3
-    assert torch.equal(*results)
+        assert run.report().replayed_steps == (2 if compiles and change == "inputs" else 0)
+    assert error(*results) < 0.01
 
 
 @pytest.mark.parametrize("kind", [RuntimeError, KeyboardInterrupt])
 def test_a_step_that_fails_between_layers_loses_nothing(monkeypatch, kind):
     model, prompt, cache = small(), tokens(200), openattn.OpenAttentionCache()
     expected, _ = answer(model, prompt, 4, 0.2, {"compile": False})
-    step, calls = compiled._compiled_layer_step(), iter(range(9))
+    step, calls = compiled._compiled_layer_step(), iter(range(99))
 
     def failing(*arguments):
         if next(calls) == 3:  # While the second step is captured.
@@ -155,7 +156,8 @@ def test_a_step_that_fails_between_layers_loses_nothing(monkeypatch, kind):
     if kind is KeyboardInterrupt:
         with pytest.raises(kind):
             answer(model, prompt, 4, 0.2, cache=cache)
-        assert [(layer.storage.length, int(layer.storage.device_length)) for layer in cache.layers] == [(201, 201)] * 2
+        assert cache.get_seq_length() == 201
+        assert error(answer(model, prompt, 4, 1.0, cache=cache)[0], answer(model, prompt, 4, 1.0)[0]) < 0.01
     else:
         with pytest.warns(UserWarning, match="decodes eagerly"):
             found, report = answer(model, prompt, 4, 0.2)
@@ -166,28 +168,28 @@ def test_a_step_that_fails_between_layers_loses_nothing(monkeypatch, kind):
 def test_with_no_budget_an_index_is_built_once_dense_steps_have_lost_its_cost(monkeypatch):
     model, prompt = small(layers=1), tokens(7000)
     assert answer(model, prompt, 3, None)[1].dense_reasons["sparse would be slower here, and no budget was given"] == 2
-    monkeypatch.setattr(automatic, "_REPLAYED_STEP", 0)
-    monkeypatch.setattr(automatic, "_BUILD", 1.5 * 7000 * 256 / 2)  # A tenth of the rows saves half of the time.
+    monkeypatch.setattr(break_even, "_REPLAYED_STEP", 0)
+    monkeypatch.setattr(break_even, "_BUILD", 1.5 * 7000 * 256 / 2)  # A tenth of the rows saves half of the time.
     assert answer(model, prompt, 3, None)[1].sparse_calls == 0
     _, report = answer(model, prompt, 4, None)
     assert (report.sparse_calls, report.dense_calls) == (2, 2)
 
 
 def test_with_no_budget_no_token_waits_for_more_than_one_layers_index(monkeypatch):
-    monkeypatch.setattr(automatic, "_REPLAYED_STEP", 0)
-    monkeypatch.setattr(automatic, "_BUILD", 0)
-    monkeypatch.setattr(layout, "_SAFE_ROWS", 40)
+    monkeypatch.setattr(break_even, "_REPLAYED_STEP", 0)
+    monkeypatch.setattr(break_even, "_BUILD", 0)
+    monkeypatch.setattr(layout, "_SAFE_TOKENS", 40)
     model, prompt, cache, built = small(layers=3), tokens(400), openattn.OpenAttentionCache(), []
-    count = lambda ids, scores: built.append(sum(bool(layer.index) for layer in cache.layers)) or False  # noqa: E731
+    count = lambda ids, scores: built.append(sum(bool(layer.clusters.index) for layer in cache.kv.layers)) or False  # noqa: E731
 
     found, report = answer(model, prompt, 5, None, cache=cache, stopping_criteria=[count])
 
     assert built == [0, 1, 2, 3, 3]
     assert (report.sparse_calls, report.dense_reasons["the index is being built, a layer at each step"]) == (6, 6)
     assert error(found[:, :3], answer(model, prompt, 3, 1.0)[0]) < 0.01
-    for layer in cache.layers:
-        (own,) = layer.plan.layouts
-        assert layer.index.counts.sum() == layer.index.length - own.sink - own.recent
+    for layer in cache.kv.layers:
+        (fitted,), index = layer.clusters.fit.layouts, layer.clusters.index
+        assert index.counts.sum() == index.seq_lens[0] - fitted.sink - fitted.recent
 
 
 @needs_gpu

@@ -3,11 +3,11 @@
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from openattn_plugin.adapter import Adapter
+from openattn_plugin.integrations.transformers.adapter import Adapter
 
 
-def llama(model_type="llama", kv_heads=2, head_size=16, layers=2, **options):
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 97, "head_dim": head_size}
+def llama(model_type="llama", kv_heads=2, head_dim=16, layers=2, **options):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 97, "head_dim": head_dim}
     heads = {"num_attention_heads": 4, "num_key_value_heads": kv_heads, "num_hidden_layers": layers}
     tokens = {"bos_token_id": 1, "eos_token_id": None, "pad_token_id": 0}
     config = AutoConfig.for_model(model_type, **{**sizes, **heads, **tokens, "initializer_range": 0.2, **options})

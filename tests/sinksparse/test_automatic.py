@@ -146,7 +146,7 @@ def test_running_out_of_memory_while_observing_costs_no_generation(monkeypatch, 
 
     pipe, generate = pipeline()
     stock = generate()
-    monkeypatch.setattr("sinksparse_plugin.observer.block_error", no_room)
+    monkeypatch.setattr("sinksparse_plugin.calibration.observer.block_error", no_room)
     with sinksparse.apply(pipe):
         assert all(torch.equal(generate(), stock) for _ in range(2))
     assert (caplog.text.count("no room"), list(cache.iterdir())) == (1, [])

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import sinksparse_plugin as sinksparse
-from sinksparse_plugin.kernels.bits import pack_bits, unpack_bits
+from sparseattn_core.block_sparse.bits import pack_bits, unpack_bits
 from tests.sinksparse.reference import mass_by_token
 from tests.sinksparse.tiny import Wan, ZImage, calibrated, hook_count
 

@@ -9,9 +9,9 @@ import torch
 from PIL import Image
 
 import sinksparse_plugin as sinksparse
-from sinksparse_plugin.commands.app import main
-from sinksparse_plugin.commands.pipeline import Generator
-from sinksparse_plugin.evaluation import vbench
+from sinksparse_plugin.cli.app import main
+from sinksparse_plugin.cli.evaluation import vbench
+from sinksparse_plugin.cli.pipeline import Generator
 from tests.support import run_command
 
 MODEL = ["--model", "small-wan", "--steps", 2, "--device", "cpu"]
@@ -45,7 +45,7 @@ def test_calibrate_stores_the_psnr_that_evaluate_finds_on_the_same_prompts(files
 @pytest.mark.parametrize(("sparse_seconds", "is_said"), [(1.25, True), (0.5, False)])
 def test_calibrate_says_when_there_is_no_gain(files, tmp_path, capsys, sparse_seconds, is_said):
     clock = iter([1.0, sparse_seconds])
-    with mock.patch("sinksparse_plugin.commands.pipeline.timed", lambda work, device: (work(), next(clock))):
+    with mock.patch("sinksparse_plugin.cli.pipeline.timed", lambda work, device: (work(), next(clock))):
         assert run_command(main, *CALIBRATE, *files[1], "--checks", 1, "--out", tmp_path / "masks") == 0
     printed = capsys.readouterr().out
     assert (f"{1 / sparse_seconds:.2f}× as fast" in printed, "no gain" in printed) == (True, is_said)
@@ -71,7 +71,7 @@ def test_an_interrupted_calibration_resumes_to_the_same_masks(files, tmp_path):
 
 
 def test_a_target_takes_the_lowest_density_that_reaches_it_from_kept_statistics(files, tmp_path, capsys):
-    with mock.patch("sinksparse_plugin.observer.block_error", side_effect=AssertionError):
+    with mock.patch("sinksparse_plugin.calibration.observer.block_error", side_effect=AssertionError):
         assert (
             run_command(main, *CALIBRATE, *files[1], "--checks", 1, "--target-psnr", 35, "--out", tmp_path / "m") == 0
         )

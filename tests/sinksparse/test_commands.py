@@ -1,17 +1,20 @@
+import base64
 import functools
 import json
 import re
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import imageio.v3 as imageio
 import pytest
 from diffusers import WanPipeline, ZImagePipeline
+from PIL import Image
 
 import sinksparse_plugin as sinksparse
-from sinksparse_plugin.commands.app import main
-from sinksparse_plugin.commands.recipe import Recipe
+from sinksparse_plugin.cli.app import main
+from sinksparse_plugin.cli.recipe import Recipe
 from sparseattn_core.bundled import bundled_folder
 from tests.sinksparse.pipelines import wan
 from tests.support import run_command
@@ -155,6 +158,9 @@ def test_generate_and_evaluate_run_at_the_steps_guidance_and_scheduler_of_the_ma
     assert run_command(main, "evaluate", *source, "--prompts", tmp_path / "p.txt", "--out", tmp_path) == 0
     results, page = json.loads((tmp_path / "results.json").read_text()), (tmp_path / "index.html").read_text()
     assert (results["generation"]["num_inference_steps"], results["scheduler"]["flow_shift"]) == (3, 7)
+    stills = Image.open(tmp_path / results["samples"][0]["files"]["stills"])
+    assert stills.width == 2 * results["generation"]["width"]
+    assert base64.b64encode(Path(stills.filename).read_bytes()).decode() in page
     cells = dict(re.findall(r"<td>(\w+)</td><td>(.*?)</td>", page))
     assert (cells["num_inference_steps"], cells["guidance_scale"], cells["flow_shift"]) == ("3", "2.0", "7")
 
@@ -172,7 +178,7 @@ def test_each_of_two_experts_has_a_guidance_scale_and_wans_recipes_have_its_nega
 
 _WITH_NO_ROOM = """
 import pathlib, resource, signal, sys, numpy, tempfile
-from sinksparse_plugin.commands.media import save_frames
+from sinksparse_plugin.cli.media import save_frames
 folder, frames = pathlib.Path(sys.argv[1]), numpy.random.default_rng(0).random((5, 96, 128, 3))
 tempfile.tempdir = sys.argv[1]
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)

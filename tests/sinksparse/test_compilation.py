@@ -3,20 +3,22 @@ from unittest import mock
 import pytest
 import torch
 
-from sinksparse_plugin.kernels.block_mask import BlockMask
-from sinksparse_plugin.ops.attention import attend, attend_projections
-from sinksparse_plugin.ops.pattern import Pattern
-from sinksparse_plugin.ops.projections import Projections
-from tests.ahead_of_time import SHARED_BYTES, shared_bytes_by_kernel
+from sinksparse_plugin.attention.layer import attend_projections
+from sinksparse_plugin.attention.projections import Projections
+from sparseattn_core.block_sparse.attention import attend
+from sparseattn_core.block_sparse.block_mask import BlockMask
+from sparseattn_core.block_sparse.pattern import Pattern
+from tests.ahead_of_time import SHARED_BYTES, compiled_kernels, kernels_defined_in
 
 pytest.importorskip("triton")
 
 
 def launch_all(capability):
-    from sinksparse_plugin.kernels import attention, error, mass, tiles
+    from sinksparse_plugin.kernels import error, mass
+    from sparseattn_core.block_sparse.kernels import attention, tiles
 
     q, angles = torch.zeros(1, 2, 1000, 128, dtype=torch.bfloat16), torch.empty(1, 1000, 64)
-    mask, is_real = BlockMask(torch.ones(1, 2, 8, 1, dtype=torch.uint8)), torch.empty(1, 1000, dtype=torch.bool)
+    mask, valid_mask = BlockMask(torch.ones(1, 2, 8, 1, dtype=torch.uint8)), torch.empty(1, 1000, dtype=torch.bool)
     given = Projections(*[q.transpose(1, 2)] * 3, angles, angles, *torch.empty(2, 256), 1e-6)
     pattern = Pattern(block_size=128, group_size=32, compensation="disjoint")
 
@@ -30,17 +32,21 @@ def launch_all(capability):
         mock.patch.object(type(attention._tuned_kernel), "_bench", every_tile),
         mock.patch.object(attention._tuned_kernel, "cache_results", False),
     ):
-        attend_projections(given, torch.arange(1000), mask, pattern, 40, is_real[:, -40:], "triton")
+        attend_projections(given, torch.arange(1000), mask, pattern, 40, valid_mask[:, -40:], "triton")
         others = pattern.model_copy(update={"compensation": "paper", "int8_qk": True})
-        attend(*[q.half()] * 3, mask, others, 0, is_real, "triton")
-    mass.block_sums_triton(q, q, is_real, 128, 1000)
-    error.block_error_triton(q[:, :, :128], q, q, torch.empty(1, 128), is_real, 1000, 128, 32, True, 4.0)
+        attend(*[q.half()] * 3, mask, others, 0, valid_mask, "triton")
+    mass.block_sums_triton(q, q, valid_mask, 128, 1000)
+    error.block_error_triton(q[:, :, :128], q, q, torch.empty(1, 128), valid_mask, 1000, 128, 32, True, 4.0)
 
 
 @pytest.mark.parametrize("capability", SHARED_BYTES)
-def test_the_kernels_compile_and_fit_shared_memory_at_every_tile(capability):
-    shared = shared_bytes_by_kernel("tests.sinksparse.test_compilation", capability)
-    names = "attention", "bias", "error", "list", "mass", "pool", "projections", "round"
-    names += ("hopper_attention",) * (capability == 90)
-    assert shared.keys() == {f"_{name}_kernel" for name in names}
-    assert max(shared.values()) <= SHARED_BYTES[capability]
+def test_the_kernels_compile_use_tensor_cores_and_fit_shared_memory_at_every_tile(capability):
+    kernels = compiled_kernels("tests.sinksparse.test_compilation", capability)
+    expected = kernels_defined_in("sinksparse_plugin", "sparseattn_core") - (
+        {"_hopper_attention_kernel"} if capability != 90 else set()
+    )
+    assert {kernel.name for kernel in kernels} == expected
+    for kernel in kernels:
+        assert kernel.shared_bytes <= SHARED_BYTES[capability], kernel
+        has_products = kernel.name.endswith(("attention_kernel", "mass_kernel", "error_kernel"))
+        assert kernel.products == (("wgmma" if capability == 90 else "mma") if has_products else None), kernel

@@ -6,12 +6,13 @@ from accelerate import dispatch_model
 from diffusers import WanPipeline
 
 import sinksparse_plugin as sinksparse
-from sinksparse_plugin.kernels.block_mask import BlockMask
-from sinksparse_plugin.ops.attention import attend, attend_projections
-from sinksparse_plugin.ops.error import block_error, sample_queries
-from sinksparse_plugin.ops.projections import Projections
+from sinksparse_plugin.attention.layer import attend_projections
+from sinksparse_plugin.attention.projections import Projections
+from sinksparse_plugin.calibration.error import block_error, sample_queries
+from sinksparse_plugin.cli.timing.masks import unequal_masks
 from sinksparse_plugin.settings import Settings
-from sinksparse_plugin.timing.masks import unequal_masks
+from sparseattn_core.block_sparse.attention import attend
+from sparseattn_core.block_sparse.block_mask import BlockMask
 from tests.support import DEVICE, error, needs_gpu, needs_large_gpu
 
 pytestmark = needs_gpu

@@ -59,7 +59,7 @@ def test_set_attn_processor_switches_both_ways_and_the_hooks_go_with_the_process
 @pytest.mark.parametrize("preset", ["paper", "default"])
 def test_the_kernels_give_what_the_pytorch_path_does(family, preset):
     pytest.importorskip("triton")
-    model = family.model(head_size=64, layers=1)
+    model = family.model(head_dim=64, layers=1)
     masks = calibrated(family, model, 0.5, preset, block_size=64)
     dense = family.call(model).to(DEVICE)
     model.to(DEVICE, torch.float16)

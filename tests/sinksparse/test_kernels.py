@@ -7,20 +7,21 @@ import pytest
 import torch
 
 from sinksparse_plugin import block_mass, hybrid_attention
-from sinksparse_plugin.kernels.bits import pack_bits
-from sinksparse_plugin.kernels.block_mask import BlockMask
-from sinksparse_plugin.ops.attention import attend_projections
-from sinksparse_plugin.ops.pattern import Pattern
-from sinksparse_plugin.ops.projections import Projections
+from sinksparse_plugin.attention.layer import attend_projections
+from sinksparse_plugin.attention.projections import Projections
+from sparseattn_core.block_sparse.attention import attend
+from sparseattn_core.block_sparse.bits import pack_bits
+from sparseattn_core.block_sparse.block_mask import BlockMask
+from sparseattn_core.block_sparse.pattern import Pattern
 from tests.sinksparse.reference import mass_by_token, random_mask, single_softmax
 from tests.support import DEVICE, KERNEL_DTYPES, ON_GPU, assert_as_good_as, error, needs_gpu
 
 pytest.importorskip("triton")
 
 
-def inputs(tokens, head_size, dtype, batch=2, heads=2):
+def inputs(tokens, head_dim, dtype, batch=2, heads=2):
     """Laid out as the models have them, with an offset, so that a wrong stride or a lost key shows."""
-    return list((torch.randn(3, batch, tokens, heads, head_size, device=DEVICE) + 0.3).to(dtype).transpose(2, 3))
+    return list((torch.randn(3, batch, tokens, heads, head_dim, device=DEVICE) + 0.3).to(dtype).transpose(2, 3))
 
 
 def padding(kind, tokens):
@@ -38,7 +39,7 @@ def check(q, k, v, *arguments, **options):
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)
 @pytest.mark.parametrize("compensation", ["paper", "disjoint", "none"])
 @pytest.mark.parametrize(
-    ("tokens", "exact_tokens", "padded", "head_size", "block_size", "group_size"),
+    ("tokens", "exact_tokens", "padded", "head_dim", "block_size", "group_size"),
     [
         (256, 0, None, 64, 64, 16),
         (333, 0, None, 128, 128, 16),
@@ -49,25 +50,25 @@ def check(q, k, v, *arguments, **options):
     ],
 )
 def test_attention_matches_one_softmax(
-    dtype, compensation, tokens, exact_tokens, padded, head_size, block_size, group_size
+    dtype, compensation, tokens, exact_tokens, padded, head_dim, block_size, group_size
 ):
     mask = random_mask(2, 2, blocks=math.ceil((tokens - exact_tokens) / block_size), device=DEVICE)
     options = {"exact_tokens": exact_tokens, "key_mask": padding(padded, tokens)}
-    check(*inputs(tokens, head_size, dtype), mask, block_size, group_size, compensation, **options)
+    check(*inputs(tokens, head_dim, dtype), mask, block_size, group_size, compensation, **options)
 
 
 @needs_gpu
 @pytest.mark.parametrize("compensation", ["paper", "disjoint", "none"])
 @pytest.mark.parametrize(
-    ("tokens", "exact_tokens", "padded", "head_size"),
+    ("tokens", "exact_tokens", "padded", "head_dim"),
     [(77, 0, None, 128), (2304, 0, None, 128), (2500, 301, "tail", 64)],
 )
-def test_hoppers_programs_take_several_turns_each(compensation, tokens, exact_tokens, padded, head_size):
+def test_hoppers_programs_take_several_turns_each(compensation, tokens, exact_tokens, padded, head_dim):
     mask = random_mask(2, 9, blocks=math.ceil((tokens - exact_tokens) / 128), device=DEVICE)
     mask[:, 0], mask[:, 1, :, 1:] = True, False
     mask[:, 1, :, 0] = True
     options = {"exact_tokens": exact_tokens, "key_mask": padding(padded, tokens)}
-    check(*inputs(tokens, head_size, torch.bfloat16, 2, 9), mask, 128, 16, compensation, **options)
+    check(*inputs(tokens, head_dim, torch.bfloat16, 2, 9), mask, 128, 16, compensation, **options)
 
 
 @pytest.mark.parametrize("leading", [(), (2,), (2, 1)])
@@ -91,31 +92,32 @@ def test_a_full_mask_with_groups_of_one_is_dense_attention():
     assert_as_good_as(found, eager, exact)
 
 
-def test_float16_stays_finite_with_activations_in_the_thousands():
-    q, k, v = (3000 * x for x in inputs(200, 64, torch.float16))
-    assert hybrid_attention(q, k, v, random_mask(blocks=4), backend="triton").isfinite().all()
+@pytest.mark.parametrize("query_size", [1 / 3000, 3000])
+def test_float16_is_right_with_activations_in_the_thousands(query_size):
+    (q, k, v), mask = inputs(200, 64, torch.float16), random_mask(blocks=4, device=DEVICE)
+    q, k, v = query_size * q, 3000 * k, 3000 * v
+    exact = single_softmax(q.double(), k.double(), v.double(), mask, 64, 16, "disjoint")
+    assert error(hybrid_attention(q, k, v, mask, backend="triton"), exact) < 2e-3
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter reports the overflow.
 @pytest.mark.parametrize("shift", [0, 30, -30, 300, -300])
 @pytest.mark.parametrize("block_size", [64, pytest.param(128, marks=needs_gpu)])
 def test_logits_far_from_those_of_a_querys_neighbours_are_repaired(shift, block_size):
-    from sinksparse_plugin.kernels.attention import hybrid_attention_triton
-
     # In the interpreter float32 stands in for bfloat16, whose range it has.
     q, k, v = inputs(300, 64, torch.bfloat16 if ON_GPU else torch.float32)
     q[..., 0] = 8
     k[:, :, :block_size, 0] += shift
     mask = ~torch.eye(math.ceil(280 / block_size), dtype=torch.bool, device=DEVICE).expand(1, 2, -1, -1)
     pattern = Pattern(block_size=block_size, group_size=16, compensation="none")
-    found = hybrid_attention_triton(q, k, v, BlockMask(pack_bits(mask)), pattern, 20, None, None, None).transpose(1, 2)
+    found = attend(q, k, v, BlockMask(pack_bits(mask)), pattern, 20, None, "triton").transpose(1, 2)
     exact = single_softmax(q.double(), k.double(), v.double(), mask, block_size, 16, "none", 20)
     assert error(found, exact) < (4e-3 if ON_GPU else 1e-4)
 
 
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)
 @pytest.mark.parametrize(
-    ("norm", "tokens", "exact", "head_size", "group_size", "compensation", "is_reordered"),
+    ("norm", "tokens", "exact", "head_dim", "group_size", "compensation", "is_reordered"),
     [
         ("all heads", 203, 0, 128, 32, "disjoint", True),
         ("each head", 230, 45, 64, 16, "disjoint", True),
@@ -124,11 +126,11 @@ def test_logits_far_from_those_of_a_querys_neighbours_are_repaired(shift, block_
     ],
 )
 def test_the_fused_layer_is_norms_rotary_position_order_and_attention(
-    dtype, norm, tokens, exact, head_size, group_size, compensation, is_reordered
+    dtype, norm, tokens, exact, head_dim, group_size, compensation, is_reordered
 ):
-    q, k, v = (2 * torch.randn(2, tokens, 3, 3, head_size, device=DEVICE) + 0.3).to(dtype).unbind(2)  # As when fused.
-    turns = torch.polar(*torch.ones(2, 2, tokens, head_size // 2, device=DEVICE).uniform_(0, 6)).sgn()
-    span = head_size * (3 if norm == "all heads" else 1)
+    q, k, v = (2 * torch.randn(2, tokens, 3, 3, head_dim, device=DEVICE) + 0.3).to(dtype).unbind(2)  # As when fused.
+    turns = torch.polar(*torch.ones(2, 2, tokens, head_dim // 2, device=DEVICE).uniform_(0, 6)).sgn()
+    span = head_dim * (3 if norm == "all heads" else 1)
     weights = torch.randn(2, span, device=DEVICE).add(1).to(dtype) if norm else (None, None)
     given = Projections(q, k, v, turns.real, turns.imag, *weights, 0.1)
     masked, mask = tokens - exact, random_mask(1, 3, blocks=math.ceil((tokens - exact) / 64), device=DEVICE)
@@ -156,13 +158,13 @@ def test_the_fused_layer_is_norms_rotary_position_order_and_attention(
 
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)
 @pytest.mark.parametrize(
-    ("tokens", "exact_tokens", "head_size", "block_size", "compensation"),
+    ("tokens", "exact_tokens", "head_dim", "block_size", "compensation"),
     [(333, 0, 128, 128, "disjoint"), (300, 45, 64, 64, "paper"), (200, 0, 64, 64, "none")],
 )
 def test_8_bit_products_match_the_pytorch_path_and_an_offset_of_the_keys_costs_nothing(
-    dtype, tokens, exact_tokens, head_size, block_size, compensation
+    dtype, tokens, exact_tokens, head_dim, block_size, compensation
 ):
-    q, k, v = inputs(tokens, head_size, dtype)
+    q, k, v = inputs(tokens, head_dim, dtype)
     k[..., :4] += 40
     mask = random_mask(2, 2, blocks=math.ceil((tokens - exact_tokens) / block_size), device=DEVICE)
     options = {"exact_tokens": exact_tokens, "key_mask": padding("tail" if exact_tokens else None, tokens)}
@@ -194,11 +196,11 @@ def test_paper_groups_may_straddle_blocks():
 
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)
 @pytest.mark.parametrize(
-    ("tokens", "exact_tokens", "padded", "head_size", "block_size"),
+    ("tokens", "exact_tokens", "padded", "head_dim", "block_size"),
     [(256, 0, None, 64, 64), (333, 0, None, 128, 128), (211, 45, "tail", 64, 64), (111, 0, "scattered", 128, 64)],
 )
-def test_mass_matches_a_loop_over_tokens(dtype, tokens, exact_tokens, padded, head_size, block_size):
-    q, k, _ = inputs(tokens, head_size, dtype)
+def test_mass_matches_a_loop_over_tokens(dtype, tokens, exact_tokens, padded, head_dim, block_size):
+    q, k, _ = inputs(tokens, head_dim, dtype)
     options = {"exact_tokens": exact_tokens, "key_mask": padding(padded, tokens)}
     found = block_mass(q, k, block_size, **options, backend="triton")
     torch.testing.assert_close(found.cpu(), mass_by_token(q, k, block_size, **options).float())

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import sinksparse_plugin as sinksparse
-from sinksparse_plugin.commands.inspect import print_masks
-from sinksparse_plugin.kernels.bits import unpack_bits
-from sinksparse_plugin.masks import MasksHeader
-from sinksparse_plugin.ops.tiling import tiled_order
+from sinksparse_plugin.cli.inspect import print_masks
+from sinksparse_plugin.masks.header import MasksHeader
+from sinksparse_plugin.masks.tiling import tiled_order
 from sparseattn_core.artifacts import load_header, save_artifact
+from sparseattn_core.block_sparse.bits import unpack_bits
 from sparseattn_core.errors import InputError
 from tests.damage import SEEDED, damaged_copy
 from tests.sinksparse.tiny import Wan, calibrated

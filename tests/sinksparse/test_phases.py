@@ -3,8 +3,8 @@ import random
 import pytest
 import torch
 
-from sinksparse_plugin.phases import phase_densities, phases_of
-from sinksparse_plugin.statistics import Statistics
+from sinksparse_plugin.calibration.phases import phase_densities, phases_of
+from sinksparse_plugin.calibration.statistics import Statistics
 
 WEIGHTS = (2, 1.2, 0.8, 0.6, 0.4)
 

@@ -9,9 +9,9 @@ import torch.distributed as dist
 from diffusers import ContextParallelConfig
 
 import sinksparse_plugin as sinksparse
-from sinksparse_plugin.commands.app import main
-from sinksparse_plugin.ops.projections import Projections
-from sinksparse_plugin.parallel import Exchange
+from sinksparse_plugin.attention.projections import Projections
+from sinksparse_plugin.cli.app import main
+from sinksparse_plugin.integrations.diffusers.parallel import Exchange
 from tests.sinksparse.tiny import Wan, calibrated, hook_count
 from tests.support import error, in_two_processes, run_command
 
@@ -52,7 +52,7 @@ def check_unequal_shares():
     own = whole.tensor_split(2, dim=1)[dist.get_rank()].clone().requires_grad_()
     cos = torch.ones(1, own.shape[1], 2)
     gathered = exchange.gather_tokens(Projections(own, own, own, cos, 0 * cos, None, None, 0.0))
-    assert torch.equal(gathered.q, whole[:, :, exchange.own_heads])
+    assert torch.equal(gathered.q, whole[:, :, exchange.local_heads])
     assert torch.equal(back := exchange.gather_heads(gathered.v), own)
     assert torch.equal(torch.autograd.grad(back, own, own.detach())[0], own)
 

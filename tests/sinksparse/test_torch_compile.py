@@ -100,7 +100,7 @@ def test_the_public_operators_compile(compiler):
 @needs_gpu
 @pytest.mark.parametrize("family", [Wan, ZImage])
 def test_inductor_runs_the_kernels(compiler, family):
-    model = family.model(head_size=64, layers=1)
+    model = family.model(head_dim=64, layers=1)
     masks = calibrated(family, model, 0.5, block_size=64)
     dense = family.call(model.to(DEVICE, torch.float16))
     with sinksparse.apply(model, masks) as run:

@@ -26,9 +26,9 @@ class Wan:
     sparse_layers = 2
 
     @staticmethod
-    def model(head_size=16, layers=2):
+    def model(head_dim=16, layers=2):
         sizes = {"in_channels": 4, "out_channels": 4, "text_dim": 8, "freq_dim": 8, "ffn_dim": 16}
-        heads = {"num_attention_heads": 2, "attention_head_dim": head_size}
+        heads = {"num_attention_heads": 2, "attention_head_dim": head_dim}
         return randomised(WanTransformer3DModel(**sizes, **heads, num_layers=layers))
 
     @staticmethod
@@ -45,9 +45,9 @@ class ZImage:
     sparse_layers = 3
 
     @staticmethod
-    def model(head_size=16, layers=2):
-        sizes = {"in_channels": 4, "dim": 2 * head_size, "n_heads": 2, "n_kv_heads": 2, "cap_feat_dim": 8}
-        axes = {"axes_dims": [head_size // 2, head_size // 4, head_size // 4], "axes_lens": [256, 32, 32]}
+    def model(head_dim=16, layers=2):
+        sizes = {"in_channels": 4, "dim": 2 * head_dim, "n_heads": 2, "n_kv_heads": 2, "cap_feat_dim": 8}
+        axes = {"axes_dims": [head_dim // 2, head_dim // 4, head_dim // 4], "axes_lens": [256, 32, 32]}
         return randomised(ZImageTransformer2DModel(**sizes, **axes, n_layers=layers, n_refiner_layers=1))
 
     @staticmethod

@@ -10,9 +10,9 @@ CLUSTERS_EACH = tl.constexpr(16)
 
 
 @triton.jit
-def load_sums(sums, head, term, cluster, is_cluster, clusters, SIZE: tl.constexpr):
+def load_sums(sums, head, term, cluster, is_cluster, clusters, HEAD_DIM: tl.constexpr):
     """Term 0, 1 or 2 is the sum of k, k² or v."""
-    places = ((head * 3 + term) * clusters + cluster[:, None]) * SIZE + tl.arange(0, SIZE)[None, :]
+    places = ((head * 3 + term) * clusters + cluster[:, None]) * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :]
     return tl.load(sums + places, is_cluster[:, None], other=0.0)
 
 
@@ -30,13 +30,13 @@ def error_gate(query, counts, key_sums, square_sums):
 
 @with_fp_fusion
 @triton.jit(do_not_specialize=["clusters"])
-def gate_kernel(q, counts, sums, left, logit_sums, log_errors, scale, clusters, SIZE: tl.constexpr):
+def gate_kernel(q, counts, sums, left, logit_sums, log_errors, scale, clusters, HEAD_DIM: tl.constexpr):
     cluster, head = tl.program_id(0) * CLUSTERS_EACH + tl.arange(0, CLUSTERS_EACH), tl.program_id(1).to(tl.int64)
     is_cluster, places = cluster < clusters, head * clusters + cluster
     sizes = tl.load(counts + places, is_cluster, other=0)
-    key_sums = load_sums(sums, head, 0, cluster, is_cluster, clusters, SIZE)
-    square_sums = load_sums(sums, head, 1, cluster, is_cluster, clusters, SIZE)
-    logit_sum, log_error = error_gate(load_query(q, head, scale, SIZE), sizes, key_sums, square_sums)
+    key_sums = load_sums(sums, head, 0, cluster, is_cluster, clusters, HEAD_DIM)
+    square_sums = load_sums(sums, head, 1, cluster, is_cluster, clusters, HEAD_DIM)
+    logit_sum, log_error = error_gate(load_query(q, head, scale, HEAD_DIM), sizes, key_sums, square_sums)
     tl.store(left + places, sizes, is_cluster)
     tl.store(logit_sums + places, logit_sum, is_cluster)
     tl.store(log_errors + places, log_error, is_cluster)

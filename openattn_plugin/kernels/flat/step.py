@@ -1,96 +1,94 @@
 """The launches of one decode step. No grid or argument depends on the length, so a CUDA graph can replay them."""
 
-from typing import TYPE_CHECKING
-
 import torch
 import triton
 from torch import Tensor
 
+from openattn_plugin.kernels.addressing import padded
 from openattn_plugin.kernels.flat.attention import logits_kernel, merge_kernel, softmax_kernel, values_kernel
-from openattn_plugin.kernels.flat.best_rows import best_rows_kernel
-from openattn_plugin.kernels.flat.fixed_rows import fixed_rows_kernel
+from openattn_plugin.kernels.flat.best_tokens import best_tokens_kernel
+from openattn_plugin.kernels.flat.fixed_tokens import fixed_tokens_kernel
 from openattn_plugin.kernels.flat.gate import CLUSTERS_EACH, gate_kernel
 from openattn_plugin.kernels.flat.quotas import quotas_kernel
 from openattn_plugin.kernels.flat.scan import scan
-from openattn_plugin.kernels.flat.shapes import TOP_SLOTS
-from openattn_plugin.kernels.shapes import padded
+from openattn_plugin.kernels.flat.shapes import TOP_ITEMS, IndexTensors
+from openattn_plugin.kernels.kv_view import KVView
 
-if TYPE_CHECKING:
-    from openattn_plugin.ops.flat.codebook import FlatCodebook
-    from openattn_plugin.ops.flat.index import FlatIndex
-    from openattn_plugin.ops.storage import Storage
-
-# The fastest on an H200 at Llama-3.1-8B's shape, where a head opens some 25 clusters of some 700 rows.
-_BEST_ROWS_PROGRAMS = 32
-_BEST_ROWS = {"TILE": 1024, "num_warps": 4, "num_stages": 1}
+# The fastest on an H200 at Llama-3.1-8B's shape, where a head opens some 25 clusters of some 700 tokens.
+_BEST_TOKENS_PROGRAMS = 32
+_BEST_TOKENS = {"TILE": 1024, "num_warps": 4, "num_stages": 1}
 _GATHER = {"TILE": 64, "num_warps": 2}
 
 
 def step_triton(
     q: Tensor,
     scale: float,
-    storage: "Storage",
-    is_real: Tensor,
-    codebook: "FlatCodebook",
-    index: "FlatIndex",
+    index: IndexTensors,
+    kv: KVView,
+    seq_lens: Tensor,
+    valid_mask: Tensor,
     usage: Tensor,
+    *,
+    max_chosen: int,
+    max_recent: int,
     proxies: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, the rows read (batch, heads, slots) with -1 in gaps, and the slots in use (batch, heads)."""
-    (batch, heads, clusters), (_, kv_heads, capacity, size) = index.counts.shape, storage.keys.shape
-    programs, group, most_sinks = batch * heads, heads // kv_heads, index.sinks.shape[1]
-    edge_slots = max(triton.next_power_of_2(most_sinks + index.most_recent), 32)
-    fixed_slots = edge_slots + TOP_SLOTS.value
-    width = triton.cdiv(fixed_slots + index.most_chosen, 16) * 16
+    """The output, the tokens read (batch, heads, items) with -1 in gaps, and the items in use (batch, heads)."""
+    (batch_size, num_heads, clusters), (_, num_kv_heads, capacity, head_dim) = index.counts.shape, kv.shape
+    programs, group, max_sinks = batch_size * num_heads, num_heads // num_kv_heads, index.sinks.shape[1]
+    edge_items = max(triton.next_power_of_2(max_sinks + max_recent), 32)
+    fixed_items = edge_items + TOP_ITEMS.value
+    width = triton.cdiv(fixed_items + max_chosen, 16) * 16
 
     def scratch(length: int, dtype: torch.dtype = torch.int32) -> Tensor:
-        return q.new_empty(batch, heads, length, dtype=dtype)
+        return q.new_empty(batch_size, num_heads, length, dtype=dtype)
 
-    scores, tile_bests = scan(q, storage, codebook, index)
+    scores, tile_bests = scan(q, index, seq_lens)
 
     left, logit_sums, log_errors = scratch(clusters), scratch(clusters, torch.float32), scratch(clusters, torch.float32)
     gate_kernel[triton.cdiv(clusters, CLUSTERS_EACH.value), programs](
-        q, index.counts, index.sums, left, logit_sums, log_errors, scale, clusters, SIZE=size
+        q, index.counts, index.sums, left, logit_sums, log_errors, scale, clusters, HEAD_DIM=head_dim
     )
 
-    rows, owners, fixed_counts = scratch(width), scratch(width), scratch(1)
-    fixed_rows_kernel[(programs,)](
-        q, storage.keys, storage.device_length, is_real, index.layouts, index.sinks, index.labels, index.counts,
-        index.sums, scores, tile_bests, left, logit_sums, log_errors, rows, owners, fixed_counts,
-        scale, capacity, is_real.stride(0), clusters, most_sinks, width,
-        HEADS=heads, GROUP=group, SIZE=size, EDGE_SLOTS=edge_slots, TILES=max(padded(tile_bests.shape[-1]), 512),
+    tokens, owners, fixed_counts = scratch(width), scratch(width), scratch(1)
+    fixed_tokens_kernel[(programs,)](
+        q, kv.keys, seq_lens, valid_mask, index.layouts, index.sinks, index.labels, index.counts,
+        index.sums, scores, tile_bests, left, logit_sums, log_errors, tokens, owners, fixed_counts,
+        scale, capacity, valid_mask.stride(0), clusters, max_sinks, width,
+        NUM_HEADS=num_heads, GROUP=group, HEAD_DIM=head_dim, EDGE_ITEMS=edge_items,
+        TILES=max(padded(tile_bests.shape[-1]), 512),
         num_warps=8,
     )  # fmt: skip
 
-    quotas, quota_ends, opened, opened_counts, used_slots = map(scratch, (clusters, clusters, clusters, 1, 1))
+    quotas, quota_ends, opened, opened_counts, num_items = map(scratch, (clusters, clusters, clusters, 1, 1))
     quotas_kernel[(programs,)](
-        storage.device_length, index.layouts, index.counts, left, log_errors, fixed_counts,
-        quotas, quota_ends, opened, opened_counts, used_slots, usage, clusters, index.most_chosen,
-        HEADS=heads, CLUSTERS=padded(clusters), FIXED_SLOTS=fixed_slots, num_warps=1,
+        seq_lens, index.layouts, index.counts, left, log_errors, fixed_counts,
+        quotas, quota_ends, opened, opened_counts, num_items, usage, clusters, max_chosen,
+        NUM_HEADS=num_heads, CLUSTERS=padded(clusters), FIXED_ITEMS=fixed_items, num_warps=1,
     )  # fmt: skip
 
-    slots = index.members.shape[-1]
-    best_rows_kernel[min(clusters, _BEST_ROWS_PROGRAMS), programs](
+    list_len = index.members.shape[-1]
+    best_tokens_kernel[min(clusters, _BEST_TOKENS_PROGRAMS), programs](
         scores, index.members, index.starts, index.counts, quotas, quota_ends, opened, opened_counts,
-        scratch(slots, torch.int16), rows, owners, capacity, clusters, slots, width,
-        FIXED_SLOTS=fixed_slots, **_BEST_ROWS,
+        scratch(list_len, torch.int16), tokens, owners, capacity, clusters, list_len, width,
+        FIXED_ITEMS=fixed_items, **_BEST_TOKENS,
     )  # fmt: skip
 
-    weights, sum_weights, totals = (scratch(length, torch.float32) for length in (width, clusters, 1))
-    row_parts = triton.cdiv(width, _GATHER["TILE"])
-    logits_kernel[row_parts, programs](
-        q, storage.keys, rows, used_slots, weights, scale, capacity, width, GROUP=group, SIZE=size, **_GATHER
+    weights, sum_weights, denominators = (scratch(length, torch.float32) for length in (width, clusters, 1))
+    token_splits = triton.cdiv(width, _GATHER["TILE"])
+    logits_kernel[token_splits, programs](
+        q, kv.keys, tokens, num_items, weights, scale, capacity, width, GROUP=group, HEAD_DIM=head_dim, **_GATHER
     )
     softmax_kernel[(programs,)](
-        weights, owners, used_slots, left, logit_sums, quotas, quota_ends, scratch(width, torch.float64),
-        sum_weights, totals, clusters, width,
-        CLUSTERS=padded(clusters), FIXED_SLOTS=fixed_slots, PROXIES=proxies, num_warps=8,
+        weights, owners, num_items, left, logit_sums, quotas, quota_ends, scratch(width, torch.float64),
+        sum_weights, denominators, clusters, width,
+        CLUSTERS=padded(clusters), FIXED_ITEMS=fixed_items, PROXIES=proxies, num_warps=8,
     )  # fmt: skip
-    count = row_parts + proxies * triton.cdiv(clusters, _GATHER["TILE"] // 2)
-    parts, result = scratch(count * size, torch.float32), torch.empty_like(q)
+    count = token_splits + proxies * triton.cdiv(clusters, _GATHER["TILE"] // 2)
+    partials, result = scratch(count * head_dim, torch.float32), torch.empty_like(q)
     values_kernel[count, programs](
-        storage.values, index.sums, rows, used_slots, weights, sum_weights, parts, capacity, clusters, width,
-        GROUP=group, SIZE=size, **_GATHER,
+        kv.values, index.sums, tokens, num_items, weights, sum_weights, partials, capacity, clusters, width,
+        GROUP=group, HEAD_DIM=head_dim, **_GATHER,
     )  # fmt: skip
-    merge_kernel[(programs,)](parts, totals, result, count, SIZE=size)
-    return result, rows, used_slots[..., 0]
+    merge_kernel[(programs,)](partials, denominators, result, count, HEAD_DIM=head_dim)
+    return result, tokens, num_items[..., 0]

@@ -1,4 +1,4 @@
-"""Fitting the clusters and coding the rows, straight from the stored keys. It uses no atomics, so it is repeatable."""
+"""Fitting the clusters and coding the keys, straight from the cache. It uses no atomics, so it is repeatable."""
 
 import torch
 import triton
@@ -6,144 +6,158 @@ import triton.language as tl
 from torch import Tensor
 
 from openattn_plugin.kernels import constants
-from openattn_plugin.kernels.shapes import load_rows
-from openattn_plugin.kernels.two_level.records import FILL_BITS, PAGE_ROWS, STRAYS, encode_gaps
+from openattn_plugin.kernels.addressing import kv_argument, load_keys, load_vectors
+from openattn_plugin.kernels.kv_view import KVView
+from openattn_plugin.kernels.two_level.records import FILL_BITS, OUTLIERS, PAGE_SIZE, encode_residuals
 from sparseattn_core.jit import with_fp_fusion
 
 _DIRECTIONS = tl.constexpr(constants.DIRECTIONS)
-_ROWS, _CLUSTERS, _SUMMED_ROWS = tl.constexpr(64), tl.constexpr(64), tl.constexpr(1024)
-_MOST_PARTS = tl.constexpr(constants.SAMPLE_ROWS // _SUMMED_ROWS.value)
+_TOKENS, _CLUSTERS, _SPLIT_LEN = tl.constexpr(64), tl.constexpr(64), tl.constexpr(1024)
+_MAX_SPLITS = tl.constexpr(constants.SAMPLE_TOKENS // _SPLIT_LEN.value)
 
 
 @triton.jit
 def _through_metric(x, weight, directions):
-    """Rows times the matrix M for which x·M·x is the squared distance."""
+    """Vectors times the matrix M for which x·M·x is the squared distance."""
     result = x * weight[None, :]
-    for turn in tl.static_range(_DIRECTIONS):
-        direction = tl.load(directions + tl.arange(0, x.shape[1]) * _DIRECTIONS + turn)[None, :]
+    for n in tl.static_range(_DIRECTIONS):
+        direction = tl.load(directions + tl.arange(0, x.shape[1]) * _DIRECTIONS + n)[None, :]
         result += tl.sum(x * direction, 1)[:, None] * direction
     return result
 
 
 @with_fp_fusion
-@triton.jit(do_not_specialize=["clusters", "parts"])
-def _centres_kernel(sums, centres, weights, directions, lengths, clusters, parts, SIZE: tl.constexpr):
-    """Move a centre to the mean of its rows, if `sums` has any, and measure it from the mean key. Bound by latency."""
-    cluster, head, coordinate = tl.program_id(0) + tl.arange(0, 1), tl.program_id(1).to(tl.int64), tl.arange(0, SIZE)
-    centres += head * clusters * SIZE
-    own = load_rows(centres, cluster, SIZE)
+@triton.jit(do_not_specialize=["num_clusters", "num_splits"])
+def _centres_kernel(sums, centres, weights, directions, norms, num_clusters, num_splits, HEAD_DIM: tl.constexpr):
+    """Move a centre to the mean of its keys, if `sums` has any, and measure it from the mean key. Bound by latency."""
+    cluster, head = tl.program_id(0) + tl.arange(0, 1), tl.program_id(1).to(tl.int64)
+    centres, coordinate = centres + head * num_clusters * HEAD_DIM, tl.arange(0, HEAD_DIM)
+    centre = load_vectors(centres, cluster, HEAD_DIM)
     if sums is not None:
-        part = tl.arange(0, _MOST_PARTS)[:, None]
-        own_sums = sums + ((head * parts + part) * clusters + cluster[None, :]) * (SIZE + 2)
-        count = tl.sum(tl.load(own_sums + SIZE + 1, part < parts, other=0.0), 0, keep_dims=True)
-        key_sum = tl.sum(tl.load(own_sums + coordinate[None, :], part < parts, other=0.0), 0, keep_dims=True)
-        own = tl.where(count > 0, key_sum / tl.maximum(count, 1.0), own)
-        tl.store(centres + cluster[:, None] * SIZE + coordinate[None, :], own, cluster[:, None] != STRAYS)
-    own -= tl.load(centres + STRAYS * SIZE + coordinate)[None, :]
-    seen = _through_metric(own, tl.load(weights + head * SIZE + coordinate), directions + head * SIZE * _DIRECTIONS)
-    tl.store(lengths + head * clusters + cluster, tl.sum(own * seen, 1))
+        split = tl.arange(0, _MAX_SPLITS)[:, None]
+        split_sums = sums + ((head * num_splits + split) * num_clusters + cluster[None, :]) * (HEAD_DIM + 2)
+        count = tl.sum(tl.load(split_sums + HEAD_DIM + 1, split < num_splits, other=0.0), 0, keep_dims=True)
+        key_sum = tl.sum(tl.load(split_sums + coordinate[None, :], split < num_splits, other=0.0), 0, keep_dims=True)
+        centre = tl.where(count > 0, key_sum / tl.maximum(count, 1.0), centre)
+        tl.store(centres + cluster[:, None] * HEAD_DIM + coordinate[None, :], centre, cluster[:, None] != OUTLIERS)
+    centre -= tl.load(centres + OUTLIERS * HEAD_DIM + coordinate)[None, :]
+    weight = tl.load(weights + head * HEAD_DIM + coordinate)
+    weighted = _through_metric(centre, weight, directions + head * HEAD_DIM * _DIRECTIONS)
+    tl.store(norms + head * num_clusters + cluster, tl.sum(centre * weighted, 1))
 
 
 @with_fp_fusion
-@triton.jit(do_not_specialize=["count", "clusters"])
+@triton.jit(do_not_specialize=["count", "num_clusters"])
 def _nearest_kernel(
-    keys, rows, centres, lengths, weights, directions, labels, distances, capacity, count, clusters, SIZE: tl.constexpr
+    kv, positions, centres, norms, weights, directions, labels, distances, count, num_clusters, HEAD_DIM: tl.constexpr
 ):
-    """Bound by the products, which are in tf32 about the mean key. A program takes a tile of one head's rows."""
-    head, coordinate = tl.program_id(1).to(tl.int64), tl.arange(0, SIZE)
-    item = tl.program_id(0) * _ROWS + tl.arange(0, _ROWS)
-    centres, directions = centres + head * clusters * SIZE, directions + head * SIZE * _DIRECTIONS
-    weight, mean = tl.load(weights + head * SIZE + coordinate), tl.load(centres + STRAYS * SIZE + coordinate)
-    keys, row = keys + head * capacity * SIZE, tl.load(rows + item, item < count, other=-1)
-    seen = _through_metric(load_rows(keys, row, SIZE) - mean[None, :], weight, directions)
-    best, label = tl.full([_ROWS], float("-inf"), tl.float32), tl.full([_ROWS], STRAYS, tl.int32)
-    for start in tl.range(0, clusters, _CLUSTERS, num_stages=1):
+    """Bound by the products, which are in tf32 about the mean key. A program takes a tile of one head's keys."""
+    head, coordinate = tl.program_id(1).to(tl.int64), tl.arange(0, HEAD_DIM)
+    item = tl.program_id(0) * _TOKENS + tl.arange(0, _TOKENS)
+    centres, directions = centres + head * num_clusters * HEAD_DIM, directions + head * HEAD_DIM * _DIRECTIONS
+    weight, mean = tl.load(weights + head * HEAD_DIM + coordinate), tl.load(centres + OUTLIERS * HEAD_DIM + coordinate)
+    tokens = tl.load(positions + item, item < count, other=-1)
+    weighted = _through_metric(load_keys(kv, 0, head, tokens, HEAD_DIM) - mean[None, :], weight, directions)
+    best, label = tl.full([_TOKENS], float("-inf"), tl.float32), tl.full([_TOKENS], OUTLIERS, tl.int32)
+    for start in tl.range(0, num_clusters, _CLUSTERS, num_stages=1):
         cluster = start + tl.arange(0, _CLUSTERS)
-        is_fitted = (cluster != STRAYS) & (cluster < clusters)
-        own = load_rows(centres, tl.where(is_fitted, cluster, STRAYS), SIZE) - mean[None, :]
-        length = tl.load(lengths + head * clusters + cluster, is_fitted, other=float("inf"))
-        products = tl.dot(seen, own.T) - length[None, :] / 2
+        is_fitted = (cluster != OUTLIERS) & (cluster < num_clusters)
+        tile = load_vectors(centres, tl.where(is_fitted, cluster, OUTLIERS), HEAD_DIM) - mean[None, :]
+        norm = tl.load(norms + head * num_clusters + cluster, is_fitted, other=float("inf"))
+        products = tl.dot(weighted, tile.T) - norm[None, :] / 2
         closeness, place = tl.max(tl.where(products == products, products, float("-inf")), 1, return_indices=True)
         best, label = tl.maximum(best, closeness), tl.where(closeness > best, start + place, label)
-    gaps = load_rows(keys, row, SIZE) - load_rows(centres, label, SIZE)
+    residuals = load_keys(kv, 0, head, tokens, HEAD_DIM) - load_vectors(centres, label, HEAD_DIM)
+    distance = tl.sum(residuals * _through_metric(residuals, weight, directions), 1)
     tl.store(labels + head * count + item, label, item < count)
-    tl.store(distances + head * count + item, tl.sum(gaps * _through_metric(gaps, weight, directions), 1), item < count)
+    tl.store(distances + head * count + item, distance, item < count)
 
 
 def nearest_triton(
-    keys: Tensor, rows: Tensor, centres: Tensor, weights: Tensor, directions: Tensor, sums: Tensor | None = None
+    kv: KVView, positions: Tensor, centres: Tensor, weights: Tensor, directions: Tensor, sums: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """For `rows` of `keys` (heads, capacity, head size), the nearest fitted centre and the squared distance.
+    """For the keys at `positions` of a view with one slot, the nearest fitted centre and the squared distance.
 
     Given the last round's `sums`, it first moves the contiguous `centres`.
     """
-    (heads, capacity, size), clusters = keys.shape, centres.shape[1]
-    labels, distances = rows.new_empty(heads, len(rows)), centres.new_empty(heads, len(rows))
-    lengths, parts = centres.new_empty(heads, clusters), 0 if sums is None else sums.shape[1]
-    with torch.cuda.device_of(keys):
-        _centres_kernel[clusters, heads](sums, centres, weights, directions, lengths, clusters, parts, SIZE=size)
-        _nearest_kernel[triton.cdiv(len(rows), _ROWS.value), heads](
-            keys, rows, centres, lengths, weights, directions, labels, distances, capacity, len(rows), clusters,
-            SIZE=size,
+    (num_heads, num_clusters, head_dim), count = centres.shape, len(positions)
+    labels, distances = positions.new_empty(num_heads, count), centres.new_empty(num_heads, count)
+    norms, num_splits = centres.new_empty(num_heads, num_clusters), 0 if sums is None else sums.shape[1]
+    with torch.cuda.device_of(centres):
+        _centres_kernel[num_clusters, num_heads](
+            sums, centres, weights, directions, norms, num_clusters, num_splits, HEAD_DIM=head_dim
+        )
+        _nearest_kernel[triton.cdiv(count, _TOKENS.value), num_heads](
+            kv_argument(kv), positions, centres, norms, weights, directions, labels, distances, count, num_clusters,
+            HEAD_DIM=head_dim,
         )  # fmt: skip
     return labels, distances
 
 
 @with_fp_fusion
-@triton.jit(do_not_specialize=["count", "clusters"])
-def _gather_kernel(keys, rows, labels, distances, sums, capacity, count, clusters, SIZE: tl.constexpr):
-    """Bound by the one-hot products. A program sums a stretch of one head's rows for a tile of its clusters."""
-    part, head, term = tl.program_id(0), tl.program_id(2).to(tl.int64), tl.arange(0, 16)[None, :]
+@triton.jit(do_not_specialize=["count", "num_clusters"])
+def _gather_kernel(kv, positions, labels, distances, sums, count, num_clusters, HEAD_DIM: tl.constexpr):
+    """Bound by the one-hot products. A program sums one split of one head's keys for a tile of its clusters.
+
+    After a cluster's sum of keys come its sum of squared distances and its count.
+    """
+    split, head, term = tl.program_id(0), tl.program_id(2).to(tl.int64), tl.arange(0, 16)[None, :]
     cluster = tl.program_id(1) * _CLUSTERS + tl.arange(0, _CLUSTERS)[:, None]
-    key_sums, others = tl.zeros([_CLUSTERS, SIZE], tl.float32), tl.zeros([_CLUSTERS, 16], tl.float32)
-    for start in tl.range(part * _SUMMED_ROWS, tl.minimum((part + 1) * _SUMMED_ROWS, count), _ROWS, num_stages=1):
-        item = start + tl.arange(0, _ROWS)
-        own = load_rows(keys + head * capacity * SIZE, tl.load(rows + item, item < count, other=-1), SIZE)
+    key_sums, others = tl.zeros([_CLUSTERS, HEAD_DIM], tl.float32), tl.zeros([_CLUSTERS, 16], tl.float32)
+    for start in tl.range(split * _SPLIT_LEN, tl.minimum((split + 1) * _SPLIT_LEN, count), _TOKENS, num_stages=1):
+        item = start + tl.arange(0, _TOKENS)
+        keys = load_keys(kv, 0, head, tl.load(positions + item, item < count, other=-1), HEAD_DIM)
         one_hot = cluster == tl.load(labels + head * count + item, item < count, other=-1).to(tl.int32)[None, :]
         distance = tl.load(distances + head * count + item, item < count, other=0.0)
-        key_sums = tl.dot(one_hot.to(own.dtype), own, key_sums)
+        key_sums = tl.dot(one_hot.to(keys.dtype), keys, key_sums)
         others = tl.dot(one_hot.to(tl.float32), tl.where(term == 0, distance[:, None], 1.0), others)
-    own_sums = sums + ((head * tl.num_programs(0) + part) * clusters + cluster) * (SIZE + 2)
-    tl.store(own_sums + tl.arange(0, SIZE)[None, :], key_sums, cluster < clusters)
-    tl.store(own_sums + SIZE + term, others, (cluster < clusters) & (term < 2))
+    sums += ((head * tl.num_programs(0) + split) * num_clusters + cluster) * (HEAD_DIM + 2)
+    tl.store(sums + tl.arange(0, HEAD_DIM)[None, :], key_sums, cluster < num_clusters)
+    tl.store(sums + HEAD_DIM + term, others, (cluster < num_clusters) & (term < 2))
 
 
 def fit_centres_triton(
-    keys: Tensor, rows: Tensor, centres: Tensor, weights: Tensor, directions: Tensor, rounds: int
+    kv: KVView, positions: Tensor, centres: Tensor, weights: Tensor, directions: Tensor, rounds: int
 ) -> tuple[Tensor, Tensor]:
     """Lloyd's rounds from contiguous `centres`, the mean key first. It gives them and their mean squared distances."""
-    (heads, capacity, size), clusters = keys.shape, centres.shape[1]
-    grid = triton.cdiv(len(rows), _SUMMED_ROWS.value), triton.cdiv(clusters, _CLUSTERS.value), heads
-    sums = centres.new_empty(heads, grid[0], clusters, size + 2)
+    (num_heads, num_clusters, head_dim), count = centres.shape, len(positions)
+    grid = triton.cdiv(count, _SPLIT_LEN.value), triton.cdiv(num_clusters, _CLUSTERS.value), num_heads
+    sums, kv_arg = centres.new_empty(num_heads, grid[0], num_clusters, head_dim + 2), kv_argument(kv)
     for turn in range(rounds + 1):
-        nearest = nearest_triton(keys, rows, centres, weights, directions, sums if turn else None)
-        with torch.cuda.device_of(keys):
-            _gather_kernel[grid](keys, rows, *nearest, sums, capacity, len(rows), clusters, SIZE=size)
-    distances, counts = sums[..., size:].sum(1).unbind(-1)
+        nearest = nearest_triton(kv, positions, centres, weights, directions, sums if turn else None)
+        with torch.cuda.device_of(centres):
+            _gather_kernel[grid](kv_arg, positions, *nearest, sums, count, num_clusters, HEAD_DIM=head_dim)
+    distances, counts = sums[..., head_dim:].sum(1).unbind(-1)
     return centres, distances / counts.clamp(min=1)
 
 
 @with_fp_fusion
-@triton.jit(do_not_specialize=["clusters"])
-def _encode_kernel(keys, positions, records, centres, weights, codes, steps, capacity, clusters, SIZE: tl.constexpr):
+@triton.jit(do_not_specialize=["num_clusters"])
+def _encode_kernel(
+    kv, positions, records, centres, weights, codes, code_scales, num_clusters,
+    KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
+):  # fmt: skip
     """Bound by gathering the keys. A program takes one page."""
-    head, coordinate = tl.program_id(1).to(tl.int64), tl.arange(0, SIZE)
+    head, coordinate = tl.program_id(1).to(tl.int64), tl.arange(0, HEAD_DIM)
     page = head * tl.num_programs(0) + tl.program_id(0)
-    slot, cluster = page * PAGE_ROWS + tl.arange(0, PAGE_ROWS), tl.load(records + page) >> FILL_BITS
-    centre = tl.load(centres + (head * clusters + cluster) * SIZE + coordinate).to(tl.float32)
-    gaps = load_rows(keys + head * capacity * SIZE, tl.load(positions + slot), SIZE) - centre[None, :]
-    code, step = encode_gaps(gaps * tl.load(weights + head * SIZE + coordinate)[None, :], steps.dtype.element_ty)
-    tl.store(codes + slot[:, None] * (SIZE // 2) + tl.arange(0, SIZE // 2)[None, :], code)
-    tl.store(steps + slot, step)
+    cell, cluster = page * PAGE_SIZE + tl.arange(0, PAGE_SIZE), tl.load(records + page) >> FILL_BITS
+    centre = tl.load(centres + (head * num_clusters + cluster) * HEAD_DIM + coordinate).to(tl.float32)
+    residuals = load_keys(kv, head // KV_HEADS, head % KV_HEADS, tl.load(positions + cell), HEAD_DIM) - centre[None, :]
+    weight = tl.load(weights + head * HEAD_DIM + coordinate)[None, :]
+    code, code_scale = encode_residuals(residuals * weight, code_scales.dtype.element_ty)
+    tl.store(codes + cell[:, None] * (HEAD_DIM // 2) + tl.arange(0, HEAD_DIM // 2)[None, :], code)
+    tl.store(code_scales + cell, code_scale)
 
 
 def encode_pages_triton(
-    keys: Tensor, positions: Tensor, records: Tensor, centres: Tensor, weights: Tensor
+    kv: KVView, positions: Tensor, records: Tensor, centres: Tensor, weights: Tensor
 ) -> tuple[Tensor, Tensor]:
-    batch, heads, capacity, size = keys.shape
-    codes, steps = keys.new_empty(*positions.shape, size // 2, dtype=torch.int8), keys.new_empty(positions.shape)
-    with torch.cuda.device_of(keys):
-        _encode_kernel[records.shape[-1], batch * heads](
-            keys, positions, records, centres, weights, codes, steps, capacity, centres.shape[2], SIZE=size
-        )
-    return codes, steps
+    num_slots, num_kv_heads, num_clusters, head_dim = centres.shape
+    codes = centres.new_empty(*positions.shape, head_dim // 2, dtype=torch.int8)
+    code_scales = centres.new_empty(positions.shape)
+    with torch.cuda.device_of(centres):
+        _encode_kernel[records.shape[-1], num_slots * num_kv_heads](
+            kv_argument(kv), positions, records, centres, weights, codes, code_scales, num_clusters,
+            KV_HEADS=num_kv_heads, HEAD_DIM=head_dim,
+        )  # fmt: skip
+    return codes, code_scales

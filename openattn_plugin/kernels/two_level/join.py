@@ -1,92 +1,84 @@
-"""An aged row joins the newest stretch. Bound by latency. A program does one head."""
-
-from typing import TYPE_CHECKING
+"""The token that has just left the recent ones joins the newest decode segment. Bound by latency."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from openattn_plugin.kernels.shapes import load_layout
+from openattn_plugin.kernels.addressing import kv_argument, load_layout, load_token, locate
+from openattn_plugin.kernels.kv_view import KVView
 from openattn_plugin.kernels.two_level.records import (
     CENTRE,
     DEVIATION,
     MEAN,
     MEAN_VALUE,
-    PAGE_ROWS,
-    encode_gaps,
+    PAGE_SIZE,
+    IndexTensors,
+    encode_residuals,
     reverse_bits,
 )
 from sparseattn_core.jit import with_fp_fusion
 
-if TYPE_CHECKING:
-    from openattn_plugin.ops.index import Rows
-    from openattn_plugin.ops.two_level.index import PagedIndex
-
-
-def joined_tensors(rows: "Rows", index: "PagedIndex") -> tuple[Tensor, ...]:
-    storage, is_real, codebook = rows
-    return (
-        storage.keys, storage.values, storage.device_length, is_real, codebook.weights, index.stretches, index.counts,
-        index.sums, index.summaries, index.codes, index.steps, index.positions, index.first_pages, index.used_clusters,
-    )  # fmt: skip
-
 
 @triton.jit
-def join_row(
-    tensors, layouts, head, lag, capacity, real_stride, clusters, pool, HEADS: tl.constexpr, SIZE: tl.constexpr
-):  # fmt: skip
-    keys, values, length, is_real, weights, stretches, counts = tensors[:7]
-    sums, summaries, codes, steps, positions, first_pages, used_clusters = tensors[7:]
-    sequence, coordinate = head // HEADS, tl.arange(0, SIZE)
-    _, _, _, recent, first_member = load_layout(layouts, sequence)
-    position, in_use = tl.load(length, volatile=True) - 1 - lag - recent, tl.load(used_clusters + head)
-    stretch_rows, most_clusters = tl.load(stretches + 2 * sequence), tl.load(stretches + 2 * sequence + 1)
-    row, label = (head * capacity + tl.maximum(position, 0)) * SIZE + coordinate, tl.maximum(in_use - 1, 0)
-    k, v = tl.load(keys + row).to(tl.float32), tl.load(values + row).to(tl.float32)
-    joins = tl.load(is_real + sequence * real_stride + position, position >= first_member, other=0) != 0
-    own, summary = head * clusters + label, summaries + (head * 4 * clusters + label) * SIZE + coordinate
-    own_sums, term = sums + (head * 3 * clusters + label) * SIZE + coordinate, clusters * SIZE
-    rank, first_page = tl.load(counts + own), tl.load(first_pages + own)
-    gap = (k - tl.load(summary + CENTRE * term)) * tl.load(weights + head * SIZE + coordinate)
-    key_sum, square_sum = tl.load(own_sums) + k, tl.load(own_sums + term) + k * k
-    value_sum = tl.load(own_sums + 2 * term) + v
+def join_token(
+    index, kv, slot, kv_head, index_head, seq_len, slot_mask, num_clusters, num_pages, HEAD_DIM: tl.constexpr
+):
+    """Prepare one head's index for the step at which its sequence has `seq_len` tokens."""
+    coordinate, stride = tl.arange(0, HEAD_DIM), num_clusters * HEAD_DIM
+    _, _, _, recent, first_member = load_layout(index.layouts, slot)
+    position, in_use = seq_len - 1 - recent, tl.load(index.used_clusters + index_head)
+    segment_len, max_clusters = tl.load(index.segments + 2 * slot), tl.load(index.segments + 2 * slot + 1)
+    k, v = load_token(kv, slot, kv_head, tl.maximum(position, 0), HEAD_DIM)
+    joins = tl.load(slot_mask + position, position >= first_member, other=0) != 0
+    label = tl.maximum(in_use - 1, 0)
+    cluster = index_head * num_clusters + label
+    summary = index.summaries + (index_head * 4 * num_clusters + label) * HEAD_DIM + coordinate
+    sums = index.sums + (index_head * 3 * num_clusters + label) * HEAD_DIM + coordinate
+    rank, first_page = tl.load(index.counts + cluster), tl.load(index.first_pages + cluster)
+    residual = (k - tl.load(summary + CENTRE * stride)) * tl.load(index.weights + index_head * HEAD_DIM + coordinate)
+    key_sum, square_sum = tl.load(sums) + k, tl.load(sums + stride) + k * k
+    value_sum = tl.load(sums + 2 * stride) + v
     tl.debug_barrier()  # Every thread has read what the first is about to change.
 
     if joins:
-        page = first_page + rank // PAGE_ROWS
-        slot = (head * pool + page) * PAGE_ROWS + reverse_bits(rank + label)
-        code, step = encode_gaps(gap[None, :], steps.dtype.element_ty)
-        tl.store(codes + slot * (SIZE // 2) + tl.arange(0, SIZE // 2)[None, :], code)
-        tl.store(steps + slot + tl.arange(0, 1), step)
-        tl.store(positions + slot, position)
+        page = first_page + rank // PAGE_SIZE
+        cell = (index_head * num_pages + page) * PAGE_SIZE + reverse_bits(rank + label)
+        code, code_scale = encode_residuals(residual[None, :], index.code_scales.dtype.element_ty)
+        tl.store(index.codes + cell * (HEAD_DIM // 2) + tl.arange(0, HEAD_DIM // 2)[None, :], code)
+        tl.store(index.code_scales + cell + tl.arange(0, 1), code_scale)
+        tl.store(index.positions + cell, position)
 
-        tl.store(counts + own, rank + 1)
-        tl.store(own_sums, key_sum)
-        tl.store(own_sums + term, square_sum)
-        tl.store(own_sums + 2 * term, value_sum)
+        tl.store(index.counts + cluster, rank + 1)
+        tl.store(sums, key_sum)
+        tl.store(sums + stride, square_sum)
+        tl.store(sums + 2 * stride, value_sum)
         mean = key_sum / (rank + 1)
-        tl.store(summary + MEAN * term, mean)
-        tl.store(summary + DEVIATION * term, tl.sqrt(tl.maximum(square_sum / (rank + 1) - mean * mean, 0.0)))
-        tl.store(summary + MEAN_VALUE * term, value_sum / (rank + 1))
-        if (rank + 1 >= stretch_rows) & (in_use < most_clusters):
-            tl.store(summary + CENTRE * term + SIZE, mean)
-            tl.store(first_pages + own + 1, page + 1)
-            tl.store(used_clusters + head, in_use + 1)
+        tl.store(summary + MEAN * stride, mean)
+        tl.store(summary + DEVIATION * stride, tl.sqrt(tl.maximum(square_sum / (rank + 1) - mean * mean, 0.0)))
+        tl.store(summary + MEAN_VALUE * stride, value_sum / (rank + 1))
+        if (rank + 1 >= segment_len) & (in_use < max_clusters):  # The next segment's codes start from this one's mean.
+            tl.store(summary + CENTRE * stride + HEAD_DIM, mean)
+            tl.store(index.first_pages + cluster + 1, page + 1)
+            tl.store(index.used_clusters + index_head, in_use + 1)
 
 
 @with_fp_fusion
-@triton.jit(do_not_specialize=["lag", "clusters", "pool"])
-def _join_page_kernel(
-    tensors, layouts, lag, capacity, real_stride, clusters, pool, HEADS: tl.constexpr, SIZE: tl.constexpr
+@triton.jit(do_not_specialize=["lag", "num_clusters", "num_pages"])
+def _join_segment_kernel(
+    index, kv, seq_lens, valid_mask, lag, mask_stride, num_clusters, num_pages,
+    KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
 ):  # fmt: skip
-    join_row(tensors, layouts, tl.program_id(0).to(tl.int64), lag, capacity, real_stride, clusters, pool, HEADS, SIZE)
+    slot, kv_head, index_head = locate(None, tl.program_id(0).to(tl.int64), KV_HEADS)
+    seq_len, slot_mask = tl.load(seq_lens + slot) - lag, valid_mask + slot * mask_stride
+    join_token(index, kv, slot, kv_head, index_head, seq_len, slot_mask, num_clusters, num_pages, HEAD_DIM)
 
 
-def join_triton(rows: "Rows", index: "PagedIndex", lag: int) -> None:
-    (batch, heads, capacity, size), clusters = rows.storage.keys.shape, index.counts.shape[-1]
-    with torch.cuda.device_of(rows.is_real):
-        _join_page_kernel[(batch * heads,)](
-            joined_tensors(rows, index), index.layouts, lag, capacity, rows.is_real.stride(0), clusters, index.pool,
-            HEADS=heads, SIZE=size, num_warps=1,
+def join_triton(index: IndexTensors, kv: KVView, seq_lens: Tensor, valid_mask: Tensor, lag: int) -> None:
+    """In every slot, for the token that left the recent ones `lag` steps ago."""
+    (num_slots, num_kv_heads, num_clusters), num_pages = index.counts.shape, index.positions.shape[2] // PAGE_SIZE.value
+    with torch.cuda.device_of(valid_mask):
+        _join_segment_kernel[(num_slots * num_kv_heads,)](
+            index, kv_argument(kv), seq_lens, valid_mask, lag, valid_mask.stride(0), num_clusters, num_pages,
+            KV_HEADS=num_kv_heads, HEAD_DIM=kv.keys.shape[3], num_warps=1,
         )  # fmt: skip

@@ -1,26 +1,26 @@
-"""A stratum's best rows, and their part of the softmax. Bound by the latency of its chain of gathers.
+"""A step's fourth kernel: a split's best tokens, and their partial result. Bound by the latency of chained gathers.
 
-A program takes one stratum of one head. An item is one of the stratum's slots, counted along the list of opened pages.
+A program takes one split of one head. An item is one of the split's cells, counted along the list of opened pages.
 """
 
 import triton
 import triton.language as tl
 
-from openattn_plugin.kernels.chaining import wait_for_previous
-from openattn_plugin.kernels.parts import NO_LOGIT, accumulate_rows, empty_part, load_queries, store_part
-from openattn_plugin.kernels.shapes import load_layout
+from openattn_plugin.kernels.addressing import load_layout, locate
+from openattn_plugin.kernels.pdl import wait_for_previous
+from openattn_plugin.kernels.softmax import NO_LOGIT, accumulate_tokens, empty_partial, load_queries, store_partial
 from openattn_plugin.kernels.two_level.records import (
     ALLOWANCE,
-    LISTED,
     MEAN,
     NO_SCORE,
-    PAGE_ROWS,
+    OPENED_PAGES,
+    PAGE_SIZE,
     binary_logarithm,
-    load_plan,
-    logit_places,
+    load_counter,
+    logit_pointers,
     read_entry,
     scored_pages,
-    stratum_bits,
+    split_bits,
 )
 from sparseattn_core.jit import with_fp_fusion
 
@@ -42,22 +42,22 @@ def _by_column(x):
 
 
 @triton.jit
-def _emit(chosen, strata, taken, start, is_chosen):
-    """Each column holds its choices as bits, and writes them one by one: it has few, and a whole scan is dear."""
+def _emit(chosen, num_splits, taken, start, is_chosen):
+    """Each column holds its choices as bits, and writes them one by one: it has few, and a whole prefix sum is slow."""
     item, ones = tl.arange(0, is_chosen.shape[0]), is_chosen.to(tl.int32)
     counts, flags = _by_column(ones), _by_column(ones << (item // (_COLUMNS * _VECTOR) * _VECTOR + item % _VECTOR))
     first = taken + tl.cumsum(counts, 0) - counts
     for n in range(tl.max(counts, 0)):
         lowest = flags & -flags
         bit = binary_logarithm(lowest)
-        own = (bit // _VECTOR * _COLUMNS + tl.arange(0, _COLUMNS)) * _VECTOR + bit % _VECTOR
-        tl.store(chosen + (first + n) * strata, start + own, n < counts)
+        item_in_span = (bit // _VECTOR * _COLUMNS + tl.arange(0, _COLUMNS)) * _VECTOR + bit % _VECTOR
+        tl.store(chosen + (first + n) * num_splits, start + item_in_span, n < counts)
         flags ^= lowest
     return taken + tl.sum(counts, 0)
 
 
 @triton.jit
-def _choose(scores, chosen, strata, items, share, SPAN: tl.constexpr, REST: tl.constexpr):
+def _choose(scores, chosen, num_splits, items, share, SPAN: tl.constexpr, REST: tl.constexpr):
     """Bisect for a score that at most `share` items beat, write those items, and give their number.
 
     The first span of scores stays in registers, and any others are streamed, `REST` at a time.
@@ -76,49 +76,51 @@ def _choose(scores, chosen, strata, items, share, SPAN: tl.constexpr, REST: tl.c
         middle = tl.minimum(tl.maximum((low + high) >> 1, middle - reach), middle + reach)
         reach = tl.minimum(2 * reach, -NO_SCORE)
 
-    taken = _emit(chosen, strata, 0, 0, first > high)
+    taken = _emit(chosen, num_splits, 0, 0, first > high)
     if REST:
         for start in range(SPAN, items, REST):
-            taken = _emit(chosen, strata, taken, start, _load_span(scores, start, items, REST) > high)
+            taken = _emit(chosen, num_splits, taken, start, _load_span(scores, start, items, REST) > high)
     return taken
 
 
 @with_fp_fusion
-@triton.jit(do_not_specialize=["clusters", "pool", "parts", "most_chosen"])
+@triton.jit(do_not_specialize=["num_clusters", "num_pages", "num_partials", "max_chosen"])
 def read_kernel(
-    q, keys, values, layouts, positions, logits, listed, plans, scores, chosen, takens, outs, totals, peaks,
-    scale, capacity, clusters, pool, parts, most_chosen,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, LANES: tl.constexpr, SIZE: tl.constexpr, PROXIES: tl.constexpr,
-    SPAN: tl.constexpr, LONG_SPAN: tl.constexpr, ROWS: tl.constexpr, CHAINED: tl.constexpr,
+    q, kv, slots, layouts, positions, logits, page_lists, counters, scores, chosen, num_chosen, partials,
+    scale, num_clusters, num_pages, num_partials, max_chosen,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, LANES: tl.constexpr, HEAD_DIM: tl.constexpr, PROXIES: tl.constexpr,
+    SPAN: tl.constexpr, LONG_SPAN: tl.constexpr, TILE: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
-    stratum, head = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    _, _, strata, _, _ = load_layout(layouts, head // HEADS)
-    opened, allowance = load_plan(plans, head, LISTED), load_plan(plans, head, ALLOWANCE)
-    queries, stored, shift = load_queries(q, head, SIZE, GROUP, LANES), head * capacity * SIZE, stratum_bits(strata)
-    items = tl.where(stratum < strata, scored_pages(opened) << shift, 0) // _VECTOR * _VECTOR
-    share = (allowance - stratum + strata - 1) // strata
-    positions += head * pool * PAGE_ROWS + (stratum << shift)
-    scores += (head * pool * PAGE_ROWS + (stratum * pool << shift)) // _VECTOR * _VECTOR  # The pool is in eights.
-    chosen += head * most_chosen + stratum  # The strata's lists are interleaved.
+    split, head = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    slot, kv_head, index_head = locate(slots, head, KV_HEADS)
+    _, _, num_splits, _, _ = load_layout(layouts, slot)
+    opened, allowance = load_counter(counters, head, OPENED_PAGES), load_counter(counters, head, ALLOWANCE)
+    queries, shift = load_queries(q, head, HEAD_DIM, GROUP, LANES), split_bits(num_splits)
+    items = tl.where(split < num_splits, scored_pages(opened) << shift, 0) // _VECTOR * _VECTOR
+    share = (allowance - split + num_splits - 1) // num_splits
+    positions += index_head * num_pages * PAGE_SIZE + (split << shift)
+    # `num_pages` is a multiple of eight. Rounding tells the compiler that the scores are aligned.
+    scores += (head * num_pages * PAGE_SIZE + (split * num_pages << shift)) // _VECTOR * _VECTOR
+    chosen += head * max_chosen + split  # The splits' lists are interleaved.
 
-    wait_for_previous(CHAINED)
+    wait_for_previous(USE_PDL)
     if items <= SPAN:
-        taken = _choose(scores, chosen, strata, items, share, SPAN, 0)
+        taken = _choose(scores, chosen, num_splits, items, share, SPAN, 0)
     else:
-        taken = _choose(scores, chosen, strata, items, share, LONG_SPAN, SPAN)
+        taken = _choose(scores, chosen, num_splits, items, share, LONG_SPAN, SPAN)
     tl.debug_barrier()
 
-    out, total, peak = empty_part(SIZE, LANES)
-    for start in tl.range(0, taken, ROWS, num_stages=1):
-        rank = start + tl.arange(0, ROWS)
-        # Spare lanes repeat the last row: Triton 3.6 fails to compile this chain of loads with masks.
-        item = tl.load(chosen + tl.minimum(rank, taken - 1) * strata)
-        first, owner, _fill = read_entry(tl.load(listed + head * pool + (item >> shift)))
-        rows = tl.where(rank < taken, tl.load(positions + first + (item & ((1 << shift) - 1))), -1)
-        less = None
+    partial = empty_partial(HEAD_DIM, LANES)
+    for start in tl.range(0, taken, TILE, num_stages=1):
+        rank = start + tl.arange(0, TILE)
+        # Spare lanes repeat the last token: Triton 3.6 fails to compile this chain of loads with masks.
+        item = tl.load(chosen + tl.minimum(rank, taken - 1) * num_splits)
+        first, cluster, _fill = read_entry(tl.load(page_lists + head * num_pages + (item >> shift)))
+        tokens = tl.where(rank < taken, tl.load(positions + first + (item & ((1 << shift) - 1))), -1)
+        proxy_logits = None
         if PROXIES:
-            less = tl.load(logit_places(logits, head, MEAN, owner, clusters, LANES))
-            less = tl.where(rank[:, None] < taken, less, NO_LOGIT)
-        out, total, peak = accumulate_rows(out, total, peak, queries, keys + stored, values + stored, rows, less, scale)
-    store_part(outs, totals, peaks, out, total, peak, head, parts - tl.num_programs(0) + stratum, parts, GROUP)
-    tl.store(takens + head * tl.num_programs(0) + stratum, taken)
+            proxy_logits = tl.load(logit_pointers(logits, head, MEAN, cluster, num_clusters, LANES))
+            proxy_logits = tl.where(rank[:, None] < taken, proxy_logits, NO_LOGIT)
+        partial = accumulate_tokens(partial, queries, kv, slot, kv_head, tokens, proxy_logits, scale)
+    store_partial(partials, partial, head, num_partials - tl.num_programs(0) + split, num_partials, GROUP)
+    tl.store(num_chosen + head * tl.num_programs(0) + split, taken)

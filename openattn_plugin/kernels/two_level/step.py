@@ -1,97 +1,105 @@
-"""The launches of one decode step. No grid or argument depends on the length, so a CUDA graph can replay them."""
+"""The five launches of one decode step. No grid or argument depends on a length, so a CUDA graph can replay them."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
-from openattn_plugin.kernels.chaining import chained
-from openattn_plugin.kernels.parts import count_lanes
-from openattn_plugin.kernels.shapes import count_multiprocessors, padded
-from openattn_plugin.kernels.two_level.join import joined_tensors
-from openattn_plugin.kernels.two_level.merging import merge_parts_kernel
+from openattn_plugin.kernels.addressing import count_multiprocessors, kv_argument, padded
+from openattn_plugin.kernels.kv_view import KVView
+from openattn_plugin.kernels.pdl import pdl_options
+from openattn_plugin.kernels.softmax import count_lanes, new_partials
+from openattn_plugin.kernels.two_level.merging import merge_partials_kernel
 from openattn_plugin.kernels.two_level.opening import open_kernel
 from openattn_plugin.kernels.two_level.reading import read_kernel
-from openattn_plugin.kernels.two_level.records import PLAN_SIZE, TERMS
+from openattn_plugin.kernels.two_level.records import COUNTERS, PAGE_SIZE, TERMS, IndexTensors
 from openattn_plugin.kernels.two_level.scan import scan_pages_kernel
 from openattn_plugin.kernels.two_level.summaries import CLUSTER_TILE, summaries_kernel
-
-if TYPE_CHECKING:
-    from openattn_plugin.ops.index import Rows
-    from openattn_plugin.ops.settings import Settings
-    from openattn_plugin.ops.two_level.index import PagedIndex
 
 # The fastest on an H200 at Llama-3.1-8B's shape. Each fits the shared memory of every card since Ampere.
 _SUMMARIES = {"num_warps": 4, "maxnreg": 96}
 _SCAN, _SCANS_ON_A_MULTIPROCESSOR = {"PAGES": 2, "STAGES": 3, "num_warps": 2}, 8
 _FEW_HEADS = 16  # Up to here latency is the limit, and beyond it throughput.
-_READ = {"SPAN": 1024, "LONG_SPAN": 4096, "ROWS": 32, "num_warps": 4}
+_READ = {"SPAN": 1024, "LONG_SPAN": 4096, "TILE": 32, "num_warps": 4}
 
 
 class Choice(NamedTuple):
-    """What a step read. Stratum s chose the items chosen[s::strata][:taken[s]] along the opened pages."""
+    """What a step read. Split s chose the items chosen[s::num_splits][:num_chosen[s]] along the opened pages."""
 
-    listed: Tensor
+    page_lists: Tensor
     chosen: Tensor
-    taken: Tensor
+    num_chosen: Tensor
 
 
 def step_triton(
     q: Tensor,
     scale: float,
-    rows: "Rows",
-    index: "PagedIndex",
+    index: IndexTensors,
+    kv: KVView,
+    seq_lens: Tensor,
+    valid_mask: Tensor,
     usage: Tensor,
-    settings: "Settings",
-    new_row: tuple[Tensor, Tensor] | None = None,
+    *,
+    max_chosen: int,
+    max_splits: int,
+    opening_sigmas: float,
+    most_opened: float,
+    proxies: bool,
+    slots: Tensor | None = None,
+    new_token: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Choice]:
-    """Given a new key and value, it appends them first, and leaves the index ready for the step after."""
-    (storage, is_real, codebook), (batch, heads, clusters) = rows, index.counts.shape
-    group, size, pool, chain = q.shape[1] // heads, q.shape[2], index.pool, chained()
-    lanes, tiles = count_lanes(group), triton.cdiv(clusters, CLUSTER_TILE.value)
-    programs, parts, shape = batch * heads, 1 + tiles + index.most_strata, {"HEADS": heads, "GROUP": group}
+    """Given `new_token`, it first stores that as each sequence's last, and leaves the index ready for the next step."""
+    (batch_size, num_heads, head_dim), (_, num_kv_heads, num_clusters) = q.shape, index.counts.shape
+    group, num_pages = num_heads // num_kv_heads, index.positions.shape[2] // PAGE_SIZE.value
+    lanes, cluster_tiles = count_lanes(group), triton.cdiv(num_clusters, CLUSTER_TILE.value)
+    all_heads, num_partials = batch_size * num_kv_heads, 1 + cluster_tiles + max_splits
+    shape, pdl, kv_arg = {"KV_HEADS": num_kv_heads, "GROUP": group}, pdl_options(), kv_argument(kv)
 
     def scratch(length: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return q.new_empty(batch, heads, length, dtype=dtype)
+        return q.new_empty(batch_size, num_kv_heads, length, dtype=dtype)
 
-    logits, terms = scratch(3 * clusters * lanes), scratch(TERMS.value * lanes)
-    digits, plans = scratch(lanes * size, torch.int8), scratch(PLAN_SIZE.value, torch.int32)
-    outs, totals, peaks = scratch(group * parts * size), scratch(group * parts), scratch(group * parts)
-    summaries_kernel[2 + tiles, programs](
-        q, *new_row or (None, None), storage.keys, storage.values, storage.device_length, is_real, index.layouts,
-        index.sinks, codebook.weights, index.counts, index.used_clusters, index.summaries,
-        logits, digits, terms, plans, outs, totals, peaks,
-        scale, storage.capacity, is_real.stride(0), clusters, index.sinks.shape[1], parts,
-        **shape, LANES=lanes, SIZE=size, CHAINED=chain["CHAINED"], **_SUMMARIES,
+    logits, terms = scratch(3 * num_clusters * lanes), scratch(TERMS.value * lanes)
+    quantised_q, counters = scratch(lanes * head_dim, torch.int8), scratch(COUNTERS.value, torch.int32)
+    partials = new_partials(q, num_partials)
+    summaries_kernel[2 + cluster_tiles, all_heads](
+        q, *new_token or (None, None), kv_arg, slots, seq_lens, valid_mask,
+        index.layouts, index.sinks, index.weights, index.counts, index.used_clusters, index.summaries,
+        logits, quantised_q, terms, counters, partials,
+        scale, valid_mask.stride(0), num_clusters, index.sinks.shape[1], num_partials,
+        **shape, LANES=lanes, HEAD_DIM=head_dim, USE_PDL=pdl["USE_PDL"], **_SUMMARIES,
     )  # fmt: skip
-    listed, are_few = scratch(pool, torch.int32), programs <= _FEW_HEADS
+
+    page_lists, are_few = scratch(num_pages, torch.int32), all_heads <= _FEW_HEADS
     ranked = 8 if are_few else 16
-    open_kernel[triton.cdiv(clusters, ranked), programs](
-        index.layouts, index.counts, index.used_clusters, index.first_pages, logits, totals, peaks, terms, listed,
-        plans, storage.device_length if new_row else None,
-        float(settings.opening_sigmas), float(settings.most_opened), clusters, pool, parts, index.most_chosen,
-        **shape, LANES=lanes, CLUSTERS=padded(clusters), OWN=ranked, **chain,
+    open_kernel[triton.cdiv(num_clusters, ranked), all_heads](
+        slots, index.layouts, index.counts, index.used_clusters, index.first_pages,
+        logits, partials, terms, page_lists, counters,
+        float(opening_sigmas), float(most_opened), num_clusters, num_pages, num_partials, max_chosen,
+        **shape, LANES=lanes, CLUSTERS=padded(num_clusters), RANKED=ranked, **pdl,
     )  # fmt: skip
 
-    scores = scratch(index.steps.shape[-1], torch.int16)
+    scores = scratch(index.positions.shape[2], torch.int16)
     at_once = _SCANS_ON_A_MULTIPROCESSOR * count_multiprocessors(q)
-    grid = (min(triton.cdiv(2 * at_once, programs), pool // 4), programs) if are_few else (max(at_once, 2 * programs),)
-    scan_pages_kernel[grid](
-        index.layouts, index.codes, index.steps, logits, digits, terms, listed, plans, scores, programs, clusters, pool,
-        HEADS=heads, ALL_HEADS=None if are_few else padded(programs), LANES=lanes, SIZE=size, **chain, **_SCAN,
+    programs_each = min(triton.cdiv(2 * at_once, all_heads), num_pages // 4)
+    scan_pages_kernel[(programs_each, all_heads) if are_few else (max(at_once, 2 * all_heads),)](
+        slots, index.layouts, index.codes, index.code_scales, logits, quantised_q, terms, page_lists, counters, scores,
+        all_heads, num_clusters, num_pages,
+        KV_HEADS=num_kv_heads, ALL_HEADS=None if are_few else padded(all_heads), LANES=lanes, HEAD_DIM=head_dim,
+        **pdl, **_SCAN,
     )  # fmt: skip
-    chosen, taken = scratch(index.most_chosen, torch.int32), scratch(index.most_strata, torch.int32)
-    read_kernel[index.most_strata, programs](
-        q, storage.keys, storage.values, index.layouts, index.positions, logits, listed, plans, scores, chosen, taken,
-        outs, totals, peaks, scale, storage.capacity, clusters, pool, parts, index.most_chosen,
-        **shape, LANES=lanes, SIZE=size, PROXIES=settings.proxies, **chain, **_READ,
+
+    chosen, num_chosen = scratch(max_chosen, torch.int32), scratch(max_splits, torch.int32)
+    read_kernel[max_splits, all_heads](
+        q, kv_arg, slots, index.layouts, index.positions, logits, page_lists, counters, scores, chosen, num_chosen,
+        partials, scale, num_clusters, num_pages, num_partials, max_chosen,
+        **shape, LANES=lanes, HEAD_DIM=head_dim, PROXIES=proxies, **pdl, **_READ,
     )  # fmt: skip
 
     result = torch.empty_like(q)
-    merge_parts_kernel[group + bool(new_row), programs](
-        joined_tensors(rows, index), index.layouts, plans, outs, totals, peaks, taken, result, usage,
-        storage.capacity, is_real.stride(0), clusters, pool, parts, index.most_strata,
-        **shape, SIZE=size, PARTS=padded(parts), PROXIES=settings.proxies, **chain,
+    merge_partials_kernel[group + bool(new_token), all_heads](
+        index, kv_arg, slots, seq_lens, valid_mask, counters, partials, num_chosen, result, usage,
+        valid_mask.stride(0), num_clusters, num_pages, num_partials, max_splits,
+        **shape, HEAD_DIM=head_dim, PARTIALS=padded(num_partials), PROXIES=proxies, **pdl,
     )  # fmt: skip
-    return result, Choice(listed, chosen, taken)
+    return result, Choice(page_lists, chosen, num_chosen)

@@ -1,116 +1,116 @@
-"""All that follows from the queries before anything is chosen. Bound by reading the summaries.
+"""A step's first kernel: all that follows from the queries before anything is chosen. Bound by reading the summaries.
 
-A head's first program appends its new row, if it is given one, and attends to its edge rows. The last rounds its
-queries for the scan. Each other one takes a tile of clusters: their logits, and their proxies' part of the softmax.
+A head's first program stores its new token, if it is given one, and attends to its sink and recent tokens. The last
+quantises its queries for the scan. Each other one takes a tile of clusters: their logits, and their proxies' partial
+result.
 """
 
 import triton
 import triton.language as tl
 
 from openattn_plugin.kernels import constants
-from openattn_plugin.kernels.chaining import wait_for_previous
-from openattn_plugin.kernels.parts import (
+from openattn_plugin.kernels.addressing import load_layout, locate, store_token
+from openattn_plugin.kernels.pdl import wait_for_previous
+from openattn_plugin.kernels.softmax import (
     NO_LOGIT,
     accumulate,
-    accumulate_rows,
-    append_row,
-    empty_part,
+    accumulate_tokens,
+    empty_partial,
     load_queries,
-    store_part,
+    store_partial,
 )
-from openattn_plugin.kernels.shapes import load_layout
 from openattn_plugin.kernels.two_level.records import (
     CENTRE,
     CODE_LIMIT,
+    COUNTERS,
     DEVIATION,
-    FIXED,
-    LISTED,
     MEAN,
     MEAN_VALUE,
+    NUM_FIXED,
     OFFSET,
-    OPENED,
-    PLAN_SIZE,
-    UNIT,
-    logit_places,
-    term_places,
+    OPENED_PAGES,
+    OPENED_TOKENS,
+    QUERY_SCALE,
+    logit_pointers,
+    term_pointers,
 )
 from sparseattn_core.jit import with_fp_fusion
 
 CLUSTER_TILE = tl.constexpr(32)
-_EDGE_TILE = tl.constexpr(32)
+_FIXED_TILE = tl.constexpr(32)
 _QUERY_LIMIT = tl.constexpr(constants.QUERY_LIMIT)
 
 
 @triton.jit
-def _edge_rows(slot, sinks, most_sinks, is_real, length, recent, first_member):
-    """A sequence's sink rows and then its recent ones, with -1 in gaps."""
-    sink, newest = tl.load(sinks + slot, slot < most_sinks, other=-1), length - 1 - (slot - most_sinks)
-    is_recent = (slot >= most_sinks) & (slot < most_sinks + recent) & (newest >= first_member)
-    is_recent &= tl.load(is_real + newest, is_recent, other=0) != 0
+def _fixed_positions(item, sinks, max_sinks, valid_mask, seq_len, recent, first_member):
+    """A sequence's sink tokens and then its recent ones, with -1 in gaps."""
+    sink, newest = tl.load(sinks + item, item < max_sinks, other=-1), seq_len - 1 - (item - max_sinks)
+    is_recent = (item >= max_sinks) & (item < max_sinks + recent) & (newest >= first_member)
+    is_recent &= tl.load(valid_mask + newest, is_recent, other=0) != 0
     return tl.where(is_recent, newest, sink)
 
 
 @triton.jit
-def _round_queries(queries, weight, digits, terms, head, scale, SIZE: tl.constexpr, LANES: tl.constexpr):
+def _quantise_queries(queries, weight, quantised_q, terms, head, scale, HEAD_DIM: tl.constexpr, LANES: tl.constexpr):
     """The scan multiplies a byte's high half where it lies, and so takes 16 times the low half's sum too."""
-    coordinate = tl.arange(0, SIZE)[:, None]
-    own = queries / weight[:, None]
-    unit = tl.maximum(tl.max(tl.abs(own), 0) / _QUERY_LIMIT, 1e-30)
-    own = tl.floor(own / unit[None, :] + 0.5)
-    tl.store(digits + (head * LANES + tl.arange(0, LANES)[None, :]) * SIZE + coordinate, own.to(tl.int8))
-    tl.store(term_places(terms, head, UNIT, LANES), unit * (scale / 16))
-    offsets = own * tl.where(coordinate < SIZE // 2, -CODE_LIMIT, 0.5)
-    tl.store(term_places(terms, head, OFFSET, LANES), 16 * tl.sum(offsets, 0))
+    coordinate, lane = tl.arange(0, HEAD_DIM)[:, None], tl.arange(0, LANES)[None, :]
+    weighted = queries / weight[:, None]
+    query_scale = tl.maximum(tl.max(tl.abs(weighted), 0) / _QUERY_LIMIT, 1e-30)
+    quantised = tl.floor(weighted / query_scale[None, :] + 0.5)
+    tl.store(quantised_q + (head * LANES + lane) * HEAD_DIM + coordinate, quantised.to(tl.int8))
+    tl.store(term_pointers(terms, head, QUERY_SCALE, LANES), query_scale * (scale / 16))
+    offsets = quantised * tl.where(coordinate < HEAD_DIM // 2, -CODE_LIMIT, 0.5)
+    tl.store(term_pointers(terms, head, OFFSET, LANES), 16 * tl.sum(offsets, 0))
 
 
 @with_fp_fusion
-@triton.jit(do_not_specialize=["clusters", "most_sinks", "parts"])
+@triton.jit(do_not_specialize=["num_clusters", "max_sinks", "num_partials"])
 def summaries_kernel(
-    q, new_keys, new_values, keys, values, length, is_real, layouts, sinks, weights, counts, used_clusters, summaries,
-    logits, digits, terms, plans, outs, totals, peaks, scale, capacity, real_stride, clusters, most_sinks, parts,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, LANES: tl.constexpr, SIZE: tl.constexpr, CHAINED: tl.constexpr,
+    q, new_keys, new_values, kv, slots, seq_lens, valid_mask, layouts, sinks, weights, counts, used_clusters, summaries,
+    logits, quantised_q, terms, counters, partials, scale, mask_stride, num_clusters, max_sinks, num_partials,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, LANES: tl.constexpr, HEAD_DIM: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
-    wait_for_previous(CHAINED)
-    part, head = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    out, total, peak = empty_part(SIZE, LANES)
-    if part == 0:
-        sequence, stored, rows_in_use = head // HEADS, head * capacity * SIZE, tl.load(length)
-        _, _, _, recent, first_member = load_layout(layouts, sequence)
-        queries = load_queries(q, head, SIZE, GROUP, LANES)
+    wait_for_previous(USE_PDL)
+    program, head = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    slot, kv_head, index_head = locate(slots, head, KV_HEADS)
+    partial = empty_partial(HEAD_DIM, LANES)
+    if program == 0:
+        seq_len = tl.load(seq_lens + slot)
+        _, _, _, recent, first_member = load_layout(layouts, slot)
+        queries = load_queries(q, head, HEAD_DIM, GROUP, LANES)
         if new_keys is not None:
-            append_row(keys + stored, values + stored, new_keys, new_values, head, rows_in_use, SIZE)
-            rows_in_use += 1
-        own_sinks, own_real, fixed = sinks + sequence * most_sinks, is_real + sequence * real_stride, 0
-        for start in tl.range(0, most_sinks + recent, _EDGE_TILE, num_stages=1):
-            slot = start + tl.arange(0, _EDGE_TILE)
-            rows = _edge_rows(slot, own_sinks, most_sinks, own_real, rows_in_use, recent, first_member)
-            out, total, peak = accumulate_rows(
-                out, total, peak, queries, keys + stored, values + stored, rows, None, scale
-            )
-            fixed += tl.sum((rows >= 0).to(tl.int32), 0)
-        tl.store(plans + head * PLAN_SIZE + FIXED, fixed)
-        store_part(outs, totals, peaks, out, total, peak, head, part, parts, GROUP)
-    elif part == tl.num_programs(0) - 1:
-        weight = tl.load(weights + head * SIZE + tl.arange(0, SIZE))
-        _round_queries(load_queries(q, head, SIZE, GROUP, LANES), weight, digits, terms, head, scale, SIZE, LANES)
-        tl.store(plans + head * PLAN_SIZE + LISTED, 0)
-        tl.store(plans + head * PLAN_SIZE + OPENED, 0)
+            new = head * HEAD_DIM
+            store_token(kv, slot, kv_head, seq_len - 1, new_keys + new, new_values + new, HEAD_DIM)
+        slot_sinks, slot_mask, num_fixed = sinks + slot * max_sinks, valid_mask + slot * mask_stride, 0
+        for start in tl.range(0, max_sinks + recent, _FIXED_TILE, num_stages=1):
+            item = start + tl.arange(0, _FIXED_TILE)
+            positions = _fixed_positions(item, slot_sinks, max_sinks, slot_mask, seq_len, recent, first_member)
+            partial = accumulate_tokens(partial, queries, kv, slot, kv_head, positions, None, scale)
+            num_fixed += tl.sum((positions >= 0).to(tl.int32), 0)
+        tl.store(counters + head * COUNTERS + NUM_FIXED, num_fixed)
+        store_partial(partials, partial, head, program, num_partials, GROUP)
+    elif program == tl.num_programs(0) - 1:
+        weight = tl.load(weights + index_head * HEAD_DIM + tl.arange(0, HEAD_DIM))
+        queries = load_queries(q, head, HEAD_DIM, GROUP, LANES)
+        _quantise_queries(queries, weight, quantised_q, terms, head, scale, HEAD_DIM, LANES)
+        tl.store(counters + head * COUNTERS + OPENED_PAGES, 0)
+        tl.store(counters + head * COUNTERS + OPENED_TOKENS, 0)
     else:
-        cluster = (part - 1) * CLUSTER_TILE + tl.arange(0, CLUSTER_TILE)
-        is_used = cluster[:, None] < tl.maximum(tl.load(used_clusters + head), 1)
-        sizes = tl.load(counts + head * clusters + cluster, cluster < clusters, other=0)[:, None]
-        queries = load_queries(q, head, SIZE, GROUP, LANES)
-        own = summaries + (head * 4 * clusters + cluster[:, None]) * SIZE + tl.arange(0, SIZE)[None, :]
-        centres = tl.load(own + CENTRE * clusters * SIZE, is_used, other=0.0)
-        means = tl.load(own + MEAN * clusters * SIZE, is_used, other=0.0)
-        deviations = tl.load(own + DEVIATION * clusters * SIZE, is_used, other=0.0).to(tl.float32)
-        mean_values = tl.load(own + MEAN_VALUE * clusters * SIZE, is_used, other=0.0)
-        scaled, is_cluster = queries.to(tl.float32) * scale, cluster[:, None] < clusters
+        cluster = (program - 1) * CLUSTER_TILE + tl.arange(0, CLUSTER_TILE)
+        is_used = cluster[:, None] < tl.maximum(tl.load(used_clusters + index_head), 1)
+        sizes = tl.load(counts + index_head * num_clusters + cluster, cluster < num_clusters, other=0)[:, None]
+        queries, stride = load_queries(q, head, HEAD_DIM, GROUP, LANES), num_clusters * HEAD_DIM
+        summary = summaries + (index_head * 4 * num_clusters + cluster[:, None]) * HEAD_DIM + tl.arange(0, HEAD_DIM)
+        centres = tl.load(summary + CENTRE * stride, is_used, other=0.0)
+        means = tl.load(summary + MEAN * stride, is_used, other=0.0)
+        deviations = tl.load(summary + DEVIATION * stride, is_used, other=0.0).to(tl.float32)
+        mean_values = tl.load(summary + MEAN_VALUE * stride, is_used, other=0.0)
+        scaled, is_cluster = queries.to(tl.float32) * scale, cluster[:, None] < num_clusters
         centre_logits, mean_logits = tl.dot(centres, queries) * scale, tl.dot(means, queries) * scale
         spreads = tl.sqrt(tl.dot(deviations * deviations, scaled * scaled))
-        weighed = tl.where(sizes > 0, mean_logits + tl.log(tl.maximum(sizes, 1).to(tl.float32)), NO_LOGIT)
-        out, total, peak = accumulate(out, total, peak, weighed, None, mean_values)
-        tl.store(logit_places(logits, head, CENTRE, cluster, clusters, LANES), centre_logits, is_cluster)
-        tl.store(logit_places(logits, head, MEAN, cluster, clusters, LANES), mean_logits, is_cluster)
-        tl.store(logit_places(logits, head, DEVIATION, cluster, clusters, LANES), spreads, is_cluster)
-        store_part(outs, totals, peaks, out, total, peak, head, part, parts, GROUP)
+        proxy_logits = tl.where(sizes > 0, mean_logits + tl.log(tl.maximum(sizes, 1).to(tl.float32)), NO_LOGIT)
+        partial = accumulate(partial, proxy_logits, None, mean_values)
+        tl.store(logit_pointers(logits, head, CENTRE, cluster, num_clusters, LANES), centre_logits, is_cluster)
+        tl.store(logit_pointers(logits, head, MEAN, cluster, num_clusters, LANES), mean_logits, is_cluster)
+        tl.store(logit_pointers(logits, head, DEVIATION, cluster, num_clusters, LANES), spreads, is_cluster)
+        store_partial(partials, partial, head, program, num_partials, GROUP)

@@ -1,0 +1,68 @@
+"""What goes into the planner for one forward step, and what comes out."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from torch import Tensor
+
+from openattn_plugin.attention.report import Stats
+from openattn_plugin.cluster_index.base import ClusterIndex
+from openattn_plugin.cluster_index.batch import DecodeBatch
+from openattn_plugin.cluster_index.queries import QueryMemory
+from openattn_plugin.kv_cache.cache import KVCache
+from openattn_plugin.kv_cache.state import CacheState
+
+
+class Request(NamedTuple):
+    """A generation loop that the step belongs to. Its mask only grows, so its decode steps need not look at it."""
+
+    input_len: int  # All of the input is prefill, even if it comes a token at a time.
+    max_len: float = math.inf
+
+
+class StepInput(NamedTuple):
+    """One forward call, as its host describes it."""
+
+    token_ids: Tensor  # (slots, new tokens)
+    mask: Tensor | None  # (slots, cached and new tokens)
+    frequencies: Tensor  # Of RoPE.
+    request: Request | None = None
+    eager_reason: str | None = None  # Why the host can't replay the step, if it can't.
+    has_custom_mask: bool = False  # One that isn't 2D, which only dense attention can follow.
+    needs_weights: bool = False  # The attention weights, which only dense attention has.
+
+
+@dataclass
+class StepMetadata:
+    """All that a back end needs for one step. The cache's length is unchanged until `finish`."""
+
+    cache: KVCache
+    state: CacheState  # The cache's state after the step.
+    stats: Stats
+    frequencies: Tensor
+    is_decode: bool
+    dense_reason: str | None = None  # None for a sparse step.
+    batches: list[DecodeBatch] = field(default_factory=list)  # In a sparse step, one for each new token.
+    backend_reason: str | None = None  # Why the Triton kernels can't run, if they can't.
+    eager_reason: str | None = None  # None for a step that a CUDA graph can replay.
+    queries: list[QueryMemory] | None = None  # While a prompt is read, each layer appends its updated memory.
+
+    def prepared_index(self, layer: int, batch: DecodeBatch) -> ClusterIndex:
+        """The layer's cluster index, fitted, built or brought up to date for one of the step's batches."""
+        held = self.cache.layers[layer]
+        return held.clusters.prepare(held.storage.view, batch, self.state.queries[layer], self.frequencies)
+
+    def finish(self) -> None:
+        """Count the step, and commit it to the cache."""
+        num_layers = len(self.cache.layers)
+        if self.dense_reason is not None:
+            self.stats.count_dense(self.dense_reason, num_layers)
+        else:
+            num_sliding = sum(map(bool, self.state.origin.windows)) if self.state.origin else 0
+            calls = (num_layers - num_sliding) * len(self.batches)
+            self.stats.count_sparse(self.batches[0].backend, self.backend_reason, calls)
+            self.stats.count_dense("the layer has a sliding window", num_sliding)
+        if self.is_decode:
+            self.stats.count_decode_step(self.eager_reason)
+        self.cache.commit(replace(self.state, queries=tuple(self.queries)) if self.queries else self.state)

@@ -1,0 +1,134 @@
+"""Deciding, before each forward step, whether its attention is sparse, and whether it can be replayed."""
+
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from openattn_plugin.attention.break_even import build_next_layer, reason_to_stay_dense
+from openattn_plugin.attention.metadata import StepInput, StepMetadata
+from openattn_plugin.attention.report import Stats
+from openattn_plugin.cluster_index.batch import DecodeBatch
+from openattn_plugin.cluster_index.geometry import Geometry
+from openattn_plugin.cluster_index.layout import READ_ALL, choose_layout
+from openattn_plugin.kv_cache.cache import KVCache
+from openattn_plugin.kv_cache.state import CacheState
+from openattn_plugin.settings import Settings
+from sparseattn_core.backends import Backend, choose_backend
+
+_CUSTOM_MASK = "the attention mask is a custom one"
+
+
+@dataclass(eq=False)
+class Planner:
+    """It holds the options of one `apply`."""
+
+    settings: Settings
+    budget: float | None = None
+    geometry: Geometry | None = None
+    backend: Backend = "auto"
+    sparse_questions: bool = False
+    local_heads: slice = field(default_factory=lambda: slice(None))  # Under tensor parallelism, this process's.
+
+    def __post_init__(self) -> None:
+        self.stats = Stats(self.settings)
+
+    def plan(self, cache: KVCache, call: StepInput) -> StepMetadata:
+        """Begin a step. The caller runs it, and then calls its `finish`, or the cache's `roll_back`."""
+        cache.state.history.require_fit(call.token_ids, call.mask)
+        num_new, input_len = call.token_ids.shape[1], call.request.input_len if call.request else 0
+        is_decode = num_new == 1 and cache.length >= max(input_len, 1) and bool(cache.state.queries)
+        cache.begin_step()
+        state, is_mask_edited = _next_state(cache, call, is_decode)
+        step = StepMetadata(cache, state, self.stats, call.frequencies, is_decode)
+
+        # A draft's check stays dense: each rejection would have the index built again.
+        is_draft = 0 < input_len <= cache.length
+        if not is_decode and (not self.sparse_questions or state.prompt_lens is None or is_draft):
+            step.dense_reason, step.eager_reason = "prefill", "it decodes nothing"
+            step.queries = [] if state.prompt_lens is None else None
+            return step
+        backend, step.backend_reason = self._choose_backend(cache)
+        step.eager_reason = _reason_for_eager(step, call)
+        step.dense_reason = self._reason_for_dense(state, call, is_mask_edited) or self._plan_sparse(
+            step, call, backend
+        )
+        return step
+
+    def index_document(self, cache: KVCache, frequencies: Tensor) -> None:
+        """Fit clusters to all that the cache holds, and make that its document."""
+        cache.commit(state := self._with_geometry(cache, cache.state))
+        batch = self._batch(state, state.history.length, state.history.num_valid, self._choose_backend(cache)[0])
+        if self.budget != 1 and any(layout != READ_ALL for layout in batch.layouts):
+            for layer, queries in zip(cache.layers, state.queries, strict=True):
+                kv = layer.storage.view
+                layer.clusters.refit(kv, batch.to(kv.keys.device), queries, frequencies)
+        cache.mark_document(cache.length)
+
+    def _choose_backend(self, cache: KVCache) -> tuple[Backend, str | None]:
+        """With the reason why it isn't Triton, if it isn't."""
+        one_for_each_device = {(keys := layer.storage.view.keys).device: keys for layer in cache.layers}.values()
+        with torch.no_grad():
+            reason = self.settings.unsupported_reason()
+            choices = [choose_backend(self.backend, keys, unsupported_reason=reason) for keys in one_for_each_device]
+        return min(choices, key=lambda choice: choice[0] == "triton")
+
+    def _reason_for_dense(self, state: CacheState, call: StepInput, is_mask_edited: bool) -> str | None:
+        if self.budget == 1:
+            return "the budget is 1"
+        if state.first_custom_mask is not None:
+            return _CUSTOM_MASK
+        if is_mask_edited:  # A mask that changes at every step would have the clusters fitted at every step.
+            return "the attention mask has changed for earlier tokens"
+        return "the attention weights are asked for" if call.needs_weights else None
+
+    def _plan_sparse(self, step: StepMetadata, call: StepInput, backend: Backend) -> str | None:
+        """Give the step its batches, or else the reason why it is dense after all."""
+        step.state = self._with_geometry(step.cache, step.state)
+        history, is_replayed = step.state.history, step.eager_reason is None
+        batch = self._batch(step.state, history.length, history.num_valid, backend)
+        if self.budget is None and (reason := reason_to_stay_dense(step.cache, batch, call.request, is_replayed)):
+            return reason
+        if all(layout == READ_ALL for layout in batch.layouts):
+            return "the context is too short for the budget"
+        if self.budget is None and is_replayed and build_next_layer(step, batch):
+            return "the index is being built, a layer at each step"
+        if call.token_ids.shape[1] > 1:  # Each token is read as it would be in a step of its own.
+            counts = history.valid_mask.cumsum(-1)[:, step.cache.length : -1].T.tolist()
+            for seq_len, num_valid in enumerate(counts, start=step.cache.length + 1):
+                step.batches.append(self._batch(step.state, seq_len, tuple(num_valid), backend))
+        step.batches.append(batch)
+        return None
+
+    def _with_geometry(self, cache: KVCache, state: CacheState) -> CacheState:
+        return state if self.geometry is None else cache.with_geometry(state, self.geometry, self.local_heads)
+
+    def _batch(self, state: CacheState, seq_len: int, num_valid: tuple[int, ...], backend: Backend) -> DecodeBatch:
+        pairs = zip(num_valid, state.prompt_lens or num_valid, strict=True)
+        layouts = tuple(choose_layout(count, prompt_len, self.budget, self.settings) for count, prompt_len in pairs)
+        return DecodeBatch.of(state.history.mask_buffer, seq_len, num_valid, layouts, self.settings, backend)
+
+
+def _next_state(cache: KVCache, call: StepInput, is_decode: bool) -> tuple[CacheState, bool]:
+    """The state with the new tokens, and whether the call's mask has changed for earlier ones."""
+    state, new_mask, is_mask_edited = cache.state, None, False
+    if call.has_custom_mask:
+        if state.first_custom_mask is None:
+            state = replace(state, first_custom_mask=cache.length)
+    elif not (is_decode and call.request):  # Looking at a mask waits for the device.
+        new_mask = None if call.mask is None else call.mask[:, cache.length :]
+        if is_mask_edited := not state.history.has_mask(call.mask):
+            cache.drop_clusters(state := state.with_edited_mask(call.mask))
+    prompt_lens = state.history.num_valid if is_decode and state.prompt_lens is None else state.prompt_lens
+    history = state.history.appended(call.token_ids, new_mask)
+    return replace(state, history=history, prompt_lens=prompt_lens), is_mask_edited
+
+
+def _reason_for_eager(step: StepMetadata, call: StepInput) -> str | None:
+    if not step.is_decode:
+        return "it decodes nothing"
+    if call.eager_reason:
+        return call.eager_reason
+    if step.state.first_custom_mask is not None:
+        return _CUSTOM_MASK
+    return step.backend_reason and f"the kernels can't run, since {step.backend_reason}"

@@ -1,0 +1,91 @@
+"""The replay back end: the decode steps of one answer, from a CUDA graph.
+
+A step that finds the cache's tensors new is a warm-up, which runs outside a graph, and the next step is captured. A
+graph lasts for one answer at most, so it can't outlive the weights and adapters that it was captured with.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from openattn_plugin.attention.cuda_graphs import Recorder
+from openattn_plugin.attention.metadata import StepMetadata
+from openattn_plugin.cluster_index.batch import DecodeBatch
+
+# From a layer's new query, its new key and value, each (batch, heads, head dim), and the scale, to its output.
+Attend = Callable[[Tensor, tuple[Tensor, Tensor], float], Tensor]
+# The host's decode step: from token ids and positions (batch, 1), and each layer's attention, to the hidden states.
+ModelStep = Callable[[Tensor, Tensor, Sequence[Attend]], Tensor]
+
+
+class Replayer:
+    def __init__(self, model_step: ModelStep, recorder: Recorder) -> None:
+        self._model_step, self._recorder = model_step, recorder
+        self._replay: Callable[[], Tensor] | None = None
+        self._inputs = self._seq_lens = torch.empty(0)  # The graph reads each step's own values from these.
+        self._captured: list[weakref.ref[Any]] = []  # What else the graph points to. It must be free to go.
+
+    def run(self, step: StepMetadata, token_ids: Tensor, positions: Tensor) -> Tensor:
+        """The last hidden states. The kernels store the new keys and values themselves."""
+        inputs, seq_len = [token_ids.long(), positions.expand_as(token_ids)], step.state.history.length
+        batch = step.batches[0] if step.batches else None
+        if self._is_graph_valid(step, batch):
+            torch.stack(inputs, out=self._inputs)
+            self._seq_lens.fill_(seq_len)
+            self._replay = self._replay or self._recorder.capture(self._work(step, batch))
+            hidden = self._replay().clone()
+        else:
+            self.drop_graph()
+            self._inputs = torch.stack(inputs)
+            self._seq_lens = token_ids.new_full((len(token_ids),), seq_len, dtype=torch.int32)
+            for n, layer in enumerate(step.cache.layers):
+                layer.storage.reserve(seq_len - 1, seq_len)
+                if batch:
+                    step.prepared_index(n, batch)
+            self._captured = list(map(weakref.ref, _pointed_to(step)))
+            hidden = self._recorder.warm_up(self._work(step, batch))
+            step.eager_reason = "the step before a capture"
+        if batch:
+            next_lens = (seq_len + 1,) * len(token_ids)
+            for layer in step.cache.layers:
+                layer.clusters.count_launched_step(next_lens)
+        return hidden
+
+    def drop_graph(self) -> None:
+        self._captured, self._replay = [], None
+
+    def _is_graph_valid(self, step: StepMetadata, batch: DecodeBatch | None) -> bool:
+        layers, needed = step.cache.layers, _pointed_to(step)
+        return (
+            len(needed) == len(self._captured)
+            and all(captured() is x for captured, x in zip(self._captured, needed, strict=True))
+            and all(layer.storage.view.shape[2] > step.cache.length for layer in layers)
+            and (batch is None or all(layer.clusters.is_ready_for(batch) for layer in layers))
+        )
+
+    def _work(self, step: StepMetadata, batch: DecodeBatch | None) -> Callable[[], Tensor]:
+        from openattn_plugin.kernels.dense import dense_step_triton
+
+        attends: list[Attend] = []
+        for layer, queries in zip(step.cache.layers, step.state.queries, strict=True):
+            kv, index = layer.storage.view, layer.clusters.index
+            if batch and index:
+                usage = step.stats.usage_for(queries.question[:, :, 0], kv.keys)
+                attends.append(
+                    partial(index.launch_step, kv=kv, batch=replace(batch, seq_lens=self._seq_lens), usage=usage)
+                )
+            else:
+                valid_mask = step.state.history.mask_buffer
+                attends.append(partial(dense_step_triton, kv=kv, seq_lens=self._seq_lens, valid_mask=valid_mask))
+        return partial(self._model_step, self._inputs[0], self._inputs[1], attends)
+
+
+def _pointed_to(step: StepMetadata) -> list[Any]:
+    layers = step.cache.layers
+    held: list[Any] = [step.state.history.mask_buffer, *(layer.storage.view.keys for layer in layers)]
+    return held + [layer.clusters.index for layer in layers] if step.batches else held

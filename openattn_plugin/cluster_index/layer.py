@@ -1,0 +1,87 @@
+"""The upkeep of one layer's codebook and index. Nothing else changes either."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from openattn_plugin.cluster_index.base import SPARE_STEPS, ClusterIndex
+from openattn_plugin.cluster_index.batch import DecodeBatch
+from openattn_plugin.cluster_index.codebook import Codebook
+from openattn_plugin.cluster_index.layout import Layout
+from openattn_plugin.cluster_index.queries import QueryMemory
+from openattn_plugin.cluster_index.searches import SEARCHES
+from openattn_plugin.kernels.kv_view import KVView
+from openattn_plugin.settings import Settings
+
+
+class Fit(NamedTuple):
+    """A codebook, and what it was fitted for."""
+
+    codebook: Codebook
+    settings: Settings
+    layouts: tuple[Layout, ...]
+
+    def select(self, slots: list[int]) -> "Fit":
+        return Fit(self.codebook.select(slots), self.settings, tuple(self.layouts[slot] for slot in slots))
+
+
+class LayerIndex:
+    """The codebook is fitted, and the index built from it, by the first step that needs them."""
+
+    def __init__(self, fit: Fit | None = None, index: ClusterIndex | None = None) -> None:
+        self.fit, self.index = fit, index
+
+    def select(self, slots: list[int]) -> "LayerIndex":
+        return LayerIndex(self.fit and self.fit.select(slots), self.index and self.index.select(slots))
+
+    def truncate(self, seq_len: int) -> None:
+        """Tokens from `seq_len` on are about to be replaced."""
+        if self.index is not None and max(self.index.seq_lens) > seq_len:
+            self.index = None
+
+    def is_fitted_for(self, batch: DecodeBatch) -> bool:
+        return self.fit is not None and self.fit[1:] == (batch.settings, batch.layouts)
+
+    def is_ready_for(self, batch: DecodeBatch) -> bool:
+        """Whether `prepare` has nothing to do, but for following a storage that has grown."""
+        index = self.index
+        return bool(index and index.seq_lens == batch.host_lens and index.spare_steps > 0 and self.is_fitted_for(batch))
+
+    def count_launched_step(self, next_lens: tuple[int, ...]) -> None:
+        """`ClusterIndex.launch_step` has run, and has left the index ready for these lengths."""
+        assert self.index is not None
+        self.index.seq_lens, self.index.spare_steps = next_lens, self.index.spare_steps - 1
+
+    def _slots_to_fit(self, batch: DecodeBatch) -> set[int]:
+        fitted = self.fit.layouts if self.fit and self.fit.settings == batch.settings else [None] * len(batch.layouts)
+        return {slot for slot, layout in enumerate(batch.layouts) if layout != fitted[slot]}
+
+    def refit(self, kv: KVView, batch: DecodeBatch, queries: QueryMemory, frequencies: Tensor) -> Codebook:
+        """The codebook for the batch. Only the sequences whose layout has changed are fitted again."""
+        if self.fit is None or not self.is_fitted_for(batch):
+            self.index, unchanged = None, set(range(len(batch.layouts))) - self._slots_to_fit(batch)
+            kept = {slot: self.fit.codebook.of_slot(slot) for slot in unchanged} if self.fit else {}
+            codebook = SEARCHES[batch.settings.search].codebook_type.fit(kv, batch, queries, frequencies, kept)
+            self.fit = Fit(codebook, batch.settings, batch.layouts)
+        return self.fit.codebook
+
+    def prepare(self, kv: KVView, batch: DecodeBatch, queries: QueryMemory, frequencies: Tensor) -> ClusterIndex:
+        """The index, ready for the batch's step. It reads no recent token, so the new one need not be stored yet."""
+        index, self.index = self.index, None  # If this is interrupted, a half-changed index is not left behind.
+        lags = [now - then for now, then in zip(batch.host_lens, index.seq_lens, strict=True)] if index else []
+        stale = self._slots_to_fit(batch) | {slot for slot, lag in enumerate(lags) if not 0 <= lag < SPARE_STEPS}
+        index_type = SEARCHES[batch.settings.search].index_type
+        if index is None or len(stale) == len(lags):
+            index = None  # Its memory is free before the next is built.
+            index = index_type.build(self.refit(kv, batch, queries, frequencies), kv, batch)
+        else:
+            if not index.has_room(kv, max(lags) + 1):
+                index.make_room(kv, batch)
+            index.catch_up(kv, batch, [lag if 0 <= lag < SPARE_STEPS else 0 for lag in lags])
+            index.codebook = codebook = self.refit(kv, batch, queries, frequencies)
+            for slot in stale:
+                index.put(slot, index_type.build(codebook.of_slot(slot), kv.of_slot(slot), batch.of_slot(slot)))
+        if not index.has_room(kv, 1):
+            index.make_room(kv, batch)
+        self.index = index
+        return index

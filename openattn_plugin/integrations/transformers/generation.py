@@ -1,0 +1,112 @@
+"""Stock `generate()` with our cache. It would make its own before the first forward step, so it has to be wrapped."""
+
+import math
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from openattn_plugin.attention.cuda_graphs import borrowed_recorder
+from openattn_plugin.attention.metadata import Request
+from openattn_plugin.attention.replay import Replayer
+from openattn_plugin.integrations.transformers.adapter import CACHE_KEYWORDS, Adapter, given_cache
+from openattn_plugin.integrations.transformers.answers import ANSWERS, Answer
+from openattn_plugin.integrations.transformers.cache import OpenAttentionCache
+from openattn_plugin.integrations.transformers.compiled import decoder_step
+from openattn_plugin.integrations.transformers.replay_support import unsupported_call_reason, unsupported_device_reason
+from openattn_plugin.integrations.transformers.runner import ModelRunner
+from openattn_plugin.kv_cache.cache import KVCache
+from openattn_plugin.kv_cache.rewinding import rewind_by_length, rewind_to
+from sparseattn_core.errors import InputError
+
+# Threads that ask about one index take turns. The lock isn't the cache's own, so that the cache can be copied.
+_TURNS: weakref.WeakKeyDictionary[OpenAttentionCache, Any] = weakref.WeakKeyDictionary()
+
+
+def generate_with_cache(
+    generate: Callable[..., Any], runner: ModelRunner, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    adapter, keywords = runner.adapter, dict(zip(("inputs", "generation_config"), args, strict=False)) | kwargs
+
+    def option(name: str) -> Any:
+        configs = keywords.get("generation_config"), adapter.model.generation_config
+        values = keywords.get(name), *(getattr(config, name, None) for config in configs)
+        return next((value for value in values if value is not None), None)
+
+    cache = given_cache(kwargs)
+    if cache is None and option("use_cache") is not False and option("cache_implementation") is None:
+        cache = OpenAttentionCache()
+    if not isinstance(cache, OpenAttentionCache):
+        return generate(*args, **kwargs)
+
+    kwargs = {name: value for name, value in kwargs.items() if name not in CACHE_KEYWORDS}
+    if option("use_cache") is False:  # As many fine-tunes are saved. Each step would append the whole input again.
+        kwargs["use_cache"] = True
+    if option("cache_implementation") is not None:  # Likewise. A cache that is given comes first.
+        kwargs["cache_implementation"] = None
+    with _TURNS.setdefault(cache, threading.RLock()), ExitStack() as cleanup:
+        runner.adopt(cache.kv)
+        input_len = _rewind(
+            cache.kv, keywords, copies=max(option("num_beams") or 1, option("num_return_sequences") or 1)
+        )
+        if not _has_rope_for_input(cache.kv, adapter, keywords):
+            cache = OpenAttentionCache()
+        if option("prefill_chunk_size") and cache.kv.length and adapter.cache_keyword != "cache":
+            kwargs["prefill_chunk_size"] = input_len  # Older releases cut the cached tokens into chunks too.
+
+        answer = Answer(
+            Request(input_len, input_len + (option("max_new_tokens") or math.inf)), None, "it was asked for"
+        )
+        if runner.compiles:
+            answer.eager_reason = unsupported_device_reason(adapter) or unsupported_call_reason(adapter, option)
+        if answer.eager_reason is None:
+            recorder = cleanup.enter_context(borrowed_recorder(adapter.decoder.device))
+            answer.replayer = Replayer(partial(decoder_step, adapter.decoder), recorder)
+            cleanup.callback(answer.replayer.drop_graph)
+        try:  # Not `finally`, whose own line an interrupt could skip.
+            ANSWERS[cache] = answer
+            output = generate(*args, **kwargs, **{adapter.cache_keyword: cache})
+            del ANSWERS[cache]
+        except BaseException:
+            ANSWERS.pop(cache, None)
+            raise
+        return output
+
+
+def _token_ids(keywords: dict[str, Any]) -> Any:
+    return keywords.get("input_ids") if keywords.get("inputs") is None else keywords["inputs"]
+
+
+def _rewind(cache: KVCache, keywords: dict[str, Any], copies: int) -> int:
+    """Make the cache a prefix of the input, and give the input's whole length."""
+    token_ids, embeddings, mask = _token_ids(keywords), keywords.get("inputs_embeds"), keywords.get("attention_mask")
+    if token_ids is None or embeddings is not None:
+        if cache.state.document:
+            raise InputError("An index is matched to its input by token ids. Give input_ids, and no inputs_embeds.")
+        return 0 if embeddings is None else embeddings.shape[1]
+    length = token_ids.shape[1] if mask is None else mask.shape[1]
+    if cache.length:
+        if length > token_ids.shape[1]:  # With a longer mask, transformers takes the ids for the new tokens alone.
+            rewind_by_length(cache, length - token_ids.shape[1], len(token_ids) * copies)
+        else:
+            rewind_to(cache, token_ids, mask, copies)
+    return length
+
+
+def _has_rope_for_input(cache: KVCache, adapter: Adapter, keywords: dict[str, Any]) -> bool:
+    """False if the input's length calls for other frequencies than an index's keys have, so it must be read anew."""
+    origin = cache.state.origin
+    if not (adapter.has_length_dependent_rope and cache.state.document and origin and origin.rope):
+        return True
+    adapter.reset_rope()
+    token_ids, mask = _token_ids(keywords), keywords.get("attention_mask")
+    if origin.rope.is_close(adapter.rope(token_ids.shape[1] if mask is None else int(mask.sum(-1).max()))):
+        return True
+    if mask is not None and mask.shape != token_ids.shape:
+        raise InputError(
+            "At this input's length the model's RoPE has other frequencies than the index was made with, so the "
+            "document must be read again. Give its token ids before the question's."
+        )
+    return False

@@ -1,0 +1,55 @@
+"""Why an answer's steps can't be replayed, if they can't."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from openattn_plugin.integrations.transformers.adapter import Adapter
+
+_GLOBAL_HOOKS = nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
+_DRAFT_OPTIONS = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit")
+
+
+def unsupported_device_reason(adapter: Adapter) -> str | None:
+    devices = {parameter.device for parameter in adapter.decoder.parameters()}
+    if len(devices) > 1 or adapter.is_tensor_parallel:
+        return "the model is on several devices"
+    return None if (kind := devices.pop().type) == "cuda" else f"the device is {kind}"
+
+
+def unsupported_call_reason(adapter: Adapter, option: Callable[[str], Any]) -> str | None:
+    """`option` gives an option of `generate()` by name."""
+    decoder, quantizer = adapter.decoder, getattr(adapter.model, "hf_quantizer", None)
+    reasons = {
+        "it was asked for": option("disable_compile"),
+        "beam search moves the cache at each step": (option("num_beams") or 1) > 1,
+        "drafts are checked between the steps": any(option(name) is not None for name in _DRAFT_OPTIONS),
+        "each layer's output is asked for": option("output_hidden_states") or option("output_attentions"),
+        "a layer has a sliding window": any(adapter.windows),
+        "the model is in training mode": decoder.training,
+        "autocast is on": torch.is_autocast_enabled("cuda"),
+        "the rotary position changes with the length": adapter.has_length_dependent_rope,
+        "the quantised weights can't be compiled": quantizer is not None and not quantizer.is_compileable,
+        "a module has a hook, which a replay would skip": any(_GLOBAL_HOOKS)
+        or any(_is_hooked(module) for module in decoder.modules() if module is not decoder),
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def unsupported_step_reason(forward: Callable[..., Any], keywords: dict[str, Any]) -> str | None:
+    """From the decoder's `forward` and its arguments."""
+    if not (inspect.ismethod(forward) and forward.__module__.startswith("transformers.models.")):
+        return "the decoder's forward method is not stock"
+    if keywords.get("input_ids") is None or keywords.get("position_ids") is None:
+        return "the step has no token ids or no positions"
+    return None
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    """transformers' own hooks stay on a model for good, and do nothing unless a layer's output is asked for."""
+    hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
+    is_foreign = any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks)
+    return is_foreign or hasattr(module, "_hf_hook")

@@ -1,0 +1,70 @@
+"""Sending a model's attention calls to the plugin.
+
+Each attention module gets a config of its own that names our function. The model's config stays as it is, so masks
+are made as stock attention wants them, and another model with the same config object is not disturbed.
+"""
+
+import copy
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import sdpa_mask
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.models.llama.modeling_llama import eager_attention_forward
+
+from openattn_plugin.attention import eager
+from openattn_plugin.integrations.transformers.registration import ATTENTION_NAME
+from sparseattn_core.tickets import holder_of
+
+# transformers hands a decoder's unknown keywords down to its attention function. This one has the step's metadata, or
+# in a compiled step a ticket for the layer's attention.
+STEP_KEYWORD = "openattn_step"
+# cuDNN plans again for each new length, which takes longer than the step.
+_DECODE_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+@torch.library.custom_op("openattn::attend_new_token", mutates_args=())
+def _attend_new_token(ticket: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    return holder_of(ticket)(q.contiguous(), (k.contiguous(), v.contiguous()), scale)
+
+
+_attend_new_token.register_fake(lambda ticket, q, k, v, scale: q.new_empty(q.shape))
+
+
+@torch.compiler.disable
+def _attend_eagerly(*arguments: Any) -> Tensor | None:
+    return eager.attend(*arguments)
+
+
+def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **kwargs: Any) -> tuple[Tensor, Any]:
+    step = kwargs.pop(STEP_KEYWORD, None)
+    if isinstance(step, Tensor):  # A compiled layer has no cache, so its key and value are the new token's alone.
+        return _attend_new_token(step, query[:, :, 0], key[:, :, 0], value[:, :, 0], kwargs["scaling"])[:, None], None
+    if step is not None:
+        output = _attend_eagerly(step, module.layer_idx, query, kwargs["position_ids"], kwargs["scaling"])
+        if output is not None:
+            return output, None
+    stock = getattr(module.config, "stock_module", module)
+    name = stock.config._attn_implementation
+    attend = ALL_ATTENTION_FUNCTIONS.get_interface("sdpa" if name == ATTENTION_NAME else name, eager_attention_forward)
+    with sdpa_kernel(_DECODE_BACKENDS) if query.is_cuda and query.shape[2] == 1 else nullcontext():
+        return attend(stock, query, key, value, mask, **kwargs)
+
+
+AttentionInterface.register(ATTENTION_NAME, _attention)
+AttentionMaskInterface.register(ATTENTION_NAME, sdpa_mask)
+
+
+def route(attention: Any) -> Callable[[], None]:
+    """Route one attention module, and give the function that undoes it."""
+    stock, config = copy.copy(attention), copy.copy(attention.config)
+    config._attn_implementation = ATTENTION_NAME
+    config.stock_module = stock  # Stock attention functions read their own name from the module's config.
+    attention.config = config
+    return partial(setattr, attention, "config", stock.config)

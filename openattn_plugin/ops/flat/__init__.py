@@ -1,1 +1,0 @@
-"""The paper's search: each query head has its own clusters, and scans the codes of every row."""

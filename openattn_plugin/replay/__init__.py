@@ -1,1 +1,0 @@
-"""Decode steps of `generate()` that are compiled, and replayed from CUDA graphs."""

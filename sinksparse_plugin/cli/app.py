@@ -1,0 +1,251 @@
+"""The options of `sinksparse`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from typer import Argument, Option
+
+from sparseattn_core import cli
+from sparseattn_core.paths import expanded
+
+if TYPE_CHECKING:
+    from sinksparse_plugin.cli.recipe import Recipe
+    from sinksparse_plugin.masks.header import MasksHeader
+
+app = cli.make_app("Training-free sparse attention for Wan2.1 and Z-Image.")
+
+Height = Annotated[int | None, Option(help="In pixels. Default: the recipe's.")]
+Width = Annotated[int | None, Option(help="In pixels. Default: the recipe's.")]
+Frames = Annotated[int | None, Option(help="Of a video. Default: the recipe's.")]
+Steps = Annotated[int | None, Option(help="Denoising steps. Default: the recipe's.")]
+Guidance = Annotated[float | None, Option(help="The guidance scale. Default: the recipe's.")]
+Guidance2 = Annotated[float | None, Option("--guidance-2", help="The guidance scale of Wan2.2's second expert.")]
+NegativePrompt = Annotated[str | None, Option(help='Default: the recipe\'s. "" is none.')]
+Preset = Annotated[Literal["default", "paper"] | None, Option(help="The method's settings as a whole.")]
+BlockSize = Annotated[int | None, Option(help="Tokens in a block. The kernels take 64 and 128.")]
+GroupSize = Annotated[int | None, Option(help="Tokens in a pooled group. Default: a quarter of a block.")]
+Int8 = Annotated[bool | None, Option("--int8-qk/--no-int8-qk", help="Multiply queries and keys in 8 bits.")]
+Compile = Annotated[bool | None, Option("--compile/--no-compile", help="Compile the blocks on CUDA. Default: yes.")]
+Seed = Annotated[int, Option(min=0, max=2**62)]
+MasksFile = Annotated[str | None, Option(help="A file or hf://owner/repo/file. Embedded models have their own.")]
+AllowOtherWeights = Annotated[
+    bool, Option("--allow-other-weights", help="Accept masks of another checkpoint of the same shape.")
+]
+
+
+def _choose_recipe(model: str | None, config: str | None, masks: "MasksHeader | None", *options: Any) -> "Recipe":
+    """The generation's `options` come first, then --config, then what the masks were made at, then --model's recipe."""
+    from sinksparse_plugin.cli.recipe import Generation, Recipe
+
+    recipe, keywords = (
+        Recipe.choose(model, config, "sinksparse"),
+        dict(zip(Generation.model_fields, options, strict=True)),
+    )
+    if masks is not None:
+        recipe = recipe.with_calibrated(masks.provenance_for(keywords), is_overriding=config is None)
+    return recipe.with_generation(**keywords)
+
+
+@app.command()
+def calibrate(
+    out: Annotated[Path, Option(help="The masks file to write.")],
+    model: cli.ModelOption = None,
+    config: cli.ConfigOption = None,
+    prompts: cli.PromptsOption = None,
+    preset: Preset = None,
+    density: Annotated[float | None, Option(help="The share of blocks to keep. Default: 0.3.")] = None,
+    tau: Annotated[float | None, Option(help="The share of the scores to cover, in place of a density.")] = None,
+    target_psnr: Annotated[float | None, Option(help="Find the lowest density that reaches this, in dB.")] = None,
+    statistics: Annotated[
+        Path | None, Option(help="Keep the statistics in this file. With it, another density needs no new calibration.")
+    ] = None,
+    test_prompts: Annotated[str | None, Option(help="Prompts to check the masks on. Default: the recipe's.")] = None,
+    checks: Annotated[int | None, Option(help="How many of them, each dense and sparse. Default: 2.")] = None,
+    block_size: BlockSize = None,
+    group_size: GroupSize = None,
+    seeds: Annotated[int | None, Option(help="Generations of each prompt. Default: the recipe's, or 1.")] = None,
+    height: Height = None,
+    width: Width = None,
+    frames: Frames = None,
+    steps: Steps = None,
+    guidance: Guidance = None,
+    guidance_2: Guidance2 = None,
+    negative_prompt: NegativePrompt = None,
+    int8_qk: Int8 = None,
+    compiles: Compile = None,
+    device: cli.DeviceOption = None,
+    backend: cli.BackendOption = "auto",
+    add: Annotated[bool, Option("--add", help="Add this size to the masks that are in --out.")] = False,
+    force: cli.ForceOption = False,
+) -> None:
+    """Generate a prompt set dense, write masks for the model at that size, and check them on other prompts."""
+    from sinksparse_plugin.cli.calibrate import run_calibration
+    from sinksparse_plugin.masks.header import MasksHeader
+    from sparseattn_core.artifacts import load_header
+
+    earlier = load_header(out, MasksHeader) if add else None
+    recipe = _choose_recipe(model, config, earlier, height, width, frames, steps, guidance, guidance_2, negative_prompt)
+    if earlier is not None:
+        recipe = recipe.with_method_of(earlier)
+    recipe = recipe.with_method(preset=preset, block_size=block_size, group_size=group_size, int8_qk=int8_qk)
+    recipe = recipe.with_sparsity(density, tau, target_psnr)
+    recipe = recipe.with_options(
+        prompts=prompts, seeds=seeds, test_prompts=test_prompts, checks=checks, compile=compiles
+    )
+    run_calibration(recipe, out, statistics, device, backend, add, force)
+
+
+@app.command()
+def generate(
+    prompt: Annotated[str, Option()],
+    out: Annotated[Path, Option(help="A video (.mp4, .gif) or an image (.png, .jpg, .webp).")],
+    model: cli.ModelOption = None,
+    config: cli.ConfigOption = None,
+    masks: MasksFile = None,
+    dense: Annotated[bool, Option("--dense", help="Run dense at the same settings, for comparison.")] = False,
+    dense_first_steps: Annotated[int, Option(min=0, help="So many first steps stay dense.")] = 0,
+    dense_last_steps: Annotated[int, Option(min=0, help="So many last steps stay dense.")] = 0,
+    dense_layer: Annotated[list[int] | None, Option(help="A layer that stays dense; repeatable.")] = None,
+    seed: Seed = 0,
+    height: Height = None,
+    width: Width = None,
+    frames: Frames = None,
+    steps: Steps = None,
+    guidance: Guidance = None,
+    guidance_2: Guidance2 = None,
+    negative_prompt: NegativePrompt = None,
+    int8_qk: Int8 = None,
+    compiles: Compile = None,
+    allow_other_weights: AllowOtherWeights = False,
+    device: cli.DeviceOption = None,
+    backend: cli.BackendOption = "auto",
+    force: cli.ForceOption = False,
+) -> None:
+    """Generate one video or image with sparse attention."""
+    from sinksparse_plugin.cli.generate import find_masks, run_generation
+
+    found = None if dense and masks is None else find_masks(masks, model, config)
+    recipe = _choose_recipe(
+        model,
+        config,
+        found.header if found else None,
+        height,
+        width,
+        frames,
+        steps,
+        guidance,
+        guidance_2,
+        negative_prompt,
+    )
+    recipe, found = recipe.with_options(compile=compiles), None if dense else found
+    options = {"backend": backend, "int8_qk": int8_qk, "allow_other_weights": allow_other_weights}
+    steps_kept = {"dense_first_steps": dense_first_steps, "dense_last_steps": dense_last_steps}
+    run_generation(
+        recipe, found, prompt, seed, out, {**options, **steps_kept, "dense_layers": dense_layer or ()}, device, force
+    )
+
+
+@app.command()
+def evaluate(
+    out: Annotated[Path, Option(help="The folder for the results, the page and the outputs.")] = Path(
+        "outputs/evaluation"
+    ),
+    model: cli.ModelOption = None,
+    config: cli.ConfigOption = None,
+    masks: MasksFile = None,
+    prompts: cli.PromptsOption = None,
+    seed: Annotated[int, Option(min=0, max=2**62, help="Of the first prompt. Each later one takes the next.")] = 1000,
+    lpips: Annotated[bool, Option("--lpips", help="Add LPIPS, which needs torchvision.")] = False,
+    vbench: Annotated[bool, Option("--vbench", help="Score both sets of videos with VBench.")] = False,
+    vbench_env: Annotated[Path, Option(help="VBench's environment, from `make vbench`.")] = Path(".venv-vbench"),
+    dimension: Annotated[list[str] | None, Option(help="Of VBench; repeatable. Default: all seven.")] = None,
+    height: Height = None,
+    width: Width = None,
+    frames: Frames = None,
+    steps: Steps = None,
+    guidance: Guidance = None,
+    guidance_2: Guidance2 = None,
+    negative_prompt: NegativePrompt = None,
+    int8_qk: Int8 = None,
+    compiles: Compile = None,
+    allow_other_weights: AllowOtherWeights = False,
+    device: cli.DeviceOption = None,
+    backend: cli.BackendOption = "auto",
+    force: cli.ForceOption = False,
+    json: cli.JsonOption = False,
+) -> None:
+    """Generate a prompt set dense and sparse on the same seeds, and compare them."""
+    from sinksparse_plugin.cli.evaluate import Evaluation
+    from sinksparse_plugin.cli.evaluation.vbench import DIMENSIONS
+    from sinksparse_plugin.cli.generate import find_masks
+
+    found = find_masks(masks, model, config)
+    recipe = _choose_recipe(
+        model, config, found.header, height, width, frames, steps, guidance, guidance_2, negative_prompt
+    )
+    recipe = recipe.with_options(test_prompts=prompts, compile=compiles)
+    dimensions = dimension or list(DIMENSIONS if vbench else ())
+    options = {"backend": backend, "int8_qk": int8_qk, "allow_other_weights": allow_other_weights}
+    Evaluation(recipe, found, expanded(out), seed, lpips, vbench_env, dimensions, options).run(device, force, json)
+
+
+@app.command()
+def inspect(
+    file: Annotated[str, Argument(help="A masks file, or hf://owner/repo/file.")],
+    plot: Annotated[Path | None, Option(help="Draw the densities and one mask in this .png, .svg or .pdf.")] = None,
+    mask_set: Annotated[int, Option("--set", min=0, help="The transformer and grid to draw.")] = 0,
+    phase: Annotated[int, Option(min=0, help="Of the mask to draw.")] = 0,
+    layer: Annotated[int, Option(min=0, help="Of the mask to draw.")] = 0,
+    head: Annotated[int, Option(min=0, help="Of the mask to draw.")] = 0,
+    force: cli.ForceOption = False,
+    json: cli.JsonOption = False,
+) -> None:
+    """Show a masks file's settings, provenance, densities and check."""
+    from sinksparse_plugin.cli.inspect import print_masks, save_plot
+    from sinksparse_plugin.masks.calibrated import Masks
+
+    masks = Masks.load(file)
+    if plot is not None:
+        save_plot(masks, plot, mask_set, phase, layer, head, force)
+    print_masks(masks, json)
+
+
+@app.command()
+def demo(
+    out: Annotated[Path, Option(help="A .gif or .mp4, with dense on the left.")] = Path("outputs/sinksparse-demo.gif"),
+    prompt: Annotated[str, Option()] = "a cat, the camera pans right, a blue ball falls",
+    seed: Seed = 100,
+    device: cli.DeviceOption = None,
+    force: cli.ForceOption = False,
+) -> None:
+    """Generate one clip dense and sparse with the embedded small-wan, and compare them."""
+    from sinksparse_plugin.cli.demo import run_demo
+
+    run_demo(out, prompt, seed, device, force)
+
+
+@app.command()
+def bench(
+    shape: Annotated[
+        list[str] | None, Option(help="wan-1.3b, z-image, z-image-1024, wan-14b or small-wan; repeatable.")
+    ] = None,
+    part: Annotated[Literal["all", "operator", "transformer"], Option(help="What to time.")] = "all",
+    density: Annotated[list[float] | None, Option(help="Repeatable. Default: 0.3.")] = None,
+    preset: Preset = None,
+    block_size: BlockSize = None,
+    group_size: GroupSize = None,
+    int8_qk: Int8 = None,
+    compiles: Compile = None,
+    device: cli.DeviceOption = None,
+    json: cli.JsonOption = False,
+) -> None:
+    """Time the operator and whole transformer calls against dense, with random weights."""
+    from sinksparse_plugin.cli.bench import run_bench
+    from sparseattn_core.recipes import given
+
+    method = given(preset=preset, block_size=block_size, group_size=group_size, int8_qk=int8_qk)
+    run_bench(shape or [], density or [], part, method, compiles is not False, device, json)
+
+
+def main() -> None:
+    cli.run_app(app)

@@ -1,0 +1,25 @@
+"""One adapter for each model family: all that the plugin knows of its architecture."""
+
+from typing import Any
+
+from sinksparse_plugin.integrations.diffusers.adapters.base import Adapter
+from sinksparse_plugin.integrations.diffusers.adapters.wan import VaceAdapter, WanAdapter
+from sinksparse_plugin.integrations.diffusers.adapters.zimage import ZImageAdapter
+from sinksparse_plugin.integrations.diffusers.processor_access import denoisers
+from sparseattn_core.errors import UnsupportedError
+
+_ADAPTERS: tuple[Adapter, ...] = (WanAdapter(), VaceAdapter(), ZImageAdapter())
+
+
+def adapter_for(model: Any) -> Adapter:
+    for adapter in _ADAPTERS:
+        if isinstance(model, adapter.model_class):
+            return adapter
+    supported = " or ".join(adapter.model_class.__name__ for adapter in _ADAPTERS)
+    raise UnsupportedError(f"{type(model).__name__} is not supported. Give a {supported}, or a pipeline that has one.")
+
+
+def adapted_transformers(target: Any) -> dict[str, tuple[Any, Adapter]]:
+    """The transformers of a pipeline, or a bare one, with their adapters, by component name."""
+    models = denoisers(target) or {"transformer": target}
+    return {name: (model, adapter_for(model)) for name, model in models.items()}

@@ -1,0 +1,1 @@
+"""Calibrated block masks and their file. docs/formats.md describes the format."""

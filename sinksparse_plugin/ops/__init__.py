@@ -1,1 +1,0 @@
-"""Operators on (batch, heads, tokens, head size) tensors. They know nothing of models."""

@@ -1,0 +1,109 @@
+"""Hybrid attention: the kept blocks exactly, and pooled groups for the rest."""
+
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from sparseattn_core.backends import Backend, choose_backend
+from sparseattn_core.block_sparse.bits import pack_bits
+from sparseattn_core.block_sparse.block_mask import BlockMask
+from sparseattn_core.block_sparse.blocks import check_inputs, count_blocks, needs_gradients, unsupported_block_reason
+from sparseattn_core.block_sparse.pattern import Compensation, Pattern
+from sparseattn_core.block_sparse.quantisation import without_padding
+from sparseattn_core.block_sparse.reference import hybrid_attention_torch
+from sparseattn_core.errors import InputError
+
+
+def hybrid_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor,
+    block_size: int = 64,
+    group_size: int = 16,
+    compensation: Compensation = "disjoint",
+    *,
+    exact_tokens: int = 0,
+    key_mask: Tensor | None = None,
+    int8_qk: bool = False,
+    backend: Backend = "auto",
+) -> Tensor:
+    """One softmax over the logits of the kept blocks, and those of mean-pooled groups plus the log of their size.
+
+    Args:
+        q, k, v: (batch, heads, tokens, head dim), of any length.
+        mask: bool, broadcastable to (batch, heads, blocks, blocks). True keeps a (query block, key block) pair.
+        compensation: "paper" pools every key, "disjoint" only those of blocks left out, "none" none.
+        exact_tokens: The last so many tokens, such as a caption, lie outside the mask. They attend to every key,
+            every query attends to them, and they are never pooled.
+        key_mask: bool (batch, tokens). False marks padding, which is neither attended to nor pooled.
+        int8_qk: Multiply queries and keys in 8 bits.
+    """
+    is_opaque = torch.compiler.is_compiling() and not needs_gradients(q, k, v)
+    options = block_size, group_size, compensation, exact_tokens, key_mask, int8_qk, backend
+    return (_operator if is_opaque else _hybrid_attention)(q, k, v, mask, *options).transpose(1, 2)
+
+
+def _hybrid_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor,
+    block_size: int,
+    group_size: int,
+    compensation: str,
+    exact_tokens: int,
+    key_mask: Tensor | None,
+    int8_qk: bool,
+    backend: str,
+) -> Tensor:
+    check_inputs({"q": q, "k": k, "v": v}, block_size, exact_tokens, key_mask)
+    values = {"block_size": block_size, "group_size": group_size, "compensation": compensation, "int8_qk": int8_qk}
+    pattern = Pattern.parse(values, "hybrid_attention")
+    blocks = count_blocks(q.shape[2] - exact_tokens, block_size)
+    leading = (1,) * (4 - mask.ndim) + mask.shape[:-2]
+    broadcasts = len(leading) == 2 and all(n in (1, full) for n, full in zip(leading, q.shape[:2], strict=True))
+    if mask.dtype != torch.bool or mask.shape[-2:] != (blocks, blocks) or not broadcasts:
+        expected = [*q.shape[:2], blocks, blocks]
+        raise InputError(f"mask must be bool and broadcast to {expected}, not {mask.dtype} {list(mask.shape)}.")
+    if not mask.any(-1).all():
+        raise InputError("mask has a row with nothing kept. Keep at least one key block for each query block.")
+    packed = BlockMask(pack_bits(mask.to(q.device)).expand(leading[0], q.shape[1], -1, -1))
+    chosen, _ = choose_backend(cast(Backend, backend), q, k, v, unsupported_reason=unsupported_block_reason(block_size))
+    key_mask = key_mask if key_mask is None else key_mask.to(q.device)
+    return attend(q, k, v, packed, pattern, exact_tokens, key_mask, chosen).contiguous()
+
+
+_operator = torch.library.custom_op(
+    "sinksparse::hybrid_attention", _hybrid_attention, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+)
+_operator.register_fake(lambda q, *others: q.new_empty(q.transpose(1, 2).shape))
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: BlockMask,
+    pattern: Pattern,
+    exact_tokens: int,
+    key_mask: Tensor | None,
+    backend: Backend,
+    places: Tensor | None = None,
+    pooled: Any = None,
+) -> Tensor:
+    """On checked inputs: (batch, tokens, heads, head dim), with the tokens at their `places`.
+
+    `pooled` spares the kernels the pooling, if the caller's own kernel has done it.
+    """
+    if backend == "triton":
+        from sparseattn_core.block_sparse.kernels.attention import hybrid_attention_triton
+
+        k, centre = without_padding(k, key_mask) if pattern.int8_qk else (k, None)
+        sizes = pattern.model_dump(include={"block_size", "group_size", "compensation"})
+        return hybrid_attention_triton(
+            q, k, v, mask.bits, mask.schedule, exact_tokens, key_mask, places, centre, pooled, **sizes
+        )
+    out = hybrid_attention_torch(q, k, v, mask.unpacked(), pattern, exact_tokens, key_mask).transpose(1, 2).to(q.dtype)
+    return out if places is None else out.new_empty(out.shape).index_copy_(1, places, out)

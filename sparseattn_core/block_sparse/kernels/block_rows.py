@@ -1,0 +1,62 @@
+"""For both attention kernels: which row of blocks a work item takes, what it attends to, and when it is redone."""
+
+import math
+
+import triton
+import triton.language as tl
+
+from sparseattn_core.block_sparse.kernels.block_lists import is_kept
+from sparseattn_core.block_sparse.kernels.pooling import valid_keys
+
+# Denominators within these bounds lost nothing to underflow, and left float32 room for the values that they weigh.
+_MIN_DENOMINATOR = tl.constexpr(2.0**-60)
+_MAX_DENOMINATOR = tl.constexpr(2.0**80)
+
+
+@triton.jit
+def find_row(
+    work_item, bits, lists, counts, schedule, num_heads, heads_per_mask, exact_items, rows, groups, seq_len, masked,
+    BLOCK: tl.constexpr, COMPENSATION: tl.constexpr,
+):  # fmt: skip
+    """Its batch, head and first query, its list of whole blocks and their number, the first key of its edge, the
+    groups that it pools, and its row of their biases."""
+    # The exact queries come first: they have the longest rows, and must not be what the launch ends on.
+    is_exact, scheduled = work_item < exact_items, tl.maximum(work_item - exact_items, 0)
+    place = tl.where(is_exact, work_item, scheduled // rows * rows + tl.load(schedule + scheduled % rows))
+    blocks = tl.cdiv(masked, BLOCK)
+    num_rows = tl.where(is_exact, tl.cdiv(seq_len - masked, BLOCK), blocks)
+    first_query = tl.where(is_exact, masked, 0) + place % num_rows * BLOCK
+    head, batch = place // num_rows % num_heads, place // num_rows // num_heads
+    row = tl.where(is_exact, blocks, place % num_rows)
+    mask_head = (batch * heads_per_mask + head).to(tl.int64)
+    row_bits = bits + (mask_head * blocks + row) * tl.cdiv(blocks, 8)
+    list_row = mask_head * (blocks + 1) + row
+    kept = tl.load(counts + list_row)
+    keeps_last_block = is_exact | (is_kept(row_bits, blocks - 1, row < blocks) != 0)
+    edge = tl.where(keeps_last_block, masked // BLOCK * BLOCK, masked)
+    pools_nothing, bias_row = is_exact, batch
+    if COMPENSATION == "disjoint":
+        pools_nothing, bias_row = is_exact | (keeps_last_block & (kept == masked // BLOCK)), place
+    return batch, head, first_query, lists + list_row * blocks, kept, edge, tl.where(pools_nothing, 0, groups), bias_row
+
+
+@triton.jit
+def edge_biases(
+    keys, edge, first_query, key_mask, batch, seq_len, masked, mask_start,
+    COMPENSATION: tl.constexpr, HAS_MASK: tl.constexpr,
+):  # fmt: skip
+    is_seen = valid_keys(key_mask, batch, keys, seq_len, mask_start, seq_len, HAS_MASK)
+    biases = tl.where(is_seen & (keys >= edge), 0.0, -math.inf)
+    if COMPENSATION == "paper":  # It counts every token twice, and an exact token is a group of its own.
+        biases += tl.where((keys >= masked) & (first_query < masked), 1.0, 0.0)
+    return biases
+
+
+@triton.jit
+def is_query(positions, first_query, seq_len, masked):
+    return positions < tl.where(first_query < masked, masked, seq_len)
+
+
+@triton.jit
+def is_in_range(denominator):
+    return (denominator > _MIN_DENOMINATOR) & (denominator < _MAX_DENOMINATOR)
