@@ -1,4 +1,4 @@
-"""The eager back end: the host runs its own forward pass, and calls this once for each layer."""
+"""The eager back end: the model runs its own forward pass, and calls this once for each layer."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from sparseattn_core.errors import UnsupportedError
 
 
 def attend(step: StepMetadata, layer: int, q: Tensor, positions: Tensor, scale: float) -> Tensor | None:
-    """The layer's output (batch, tokens, heads, head dim), or None if the host's dense attention must give it.
+    """The layer's output (batch, tokens, heads, head dim), or None if the model's dense attention must give it.
 
     `q` is (batch, heads, tokens, head dim), after RoPE. The layer has written the step's keys and values to the cache.
     """

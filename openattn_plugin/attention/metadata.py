@@ -22,20 +22,20 @@ class Request(NamedTuple):
 
 
 class StepInput(NamedTuple):
-    """One forward call, as its host describes it."""
+    """One forward call, as the integration describes it."""
 
     token_ids: Tensor  # (slots, new tokens)
     mask: Tensor | None  # (slots, cached and new tokens)
     frequencies: Tensor  # Of RoPE.
     request: Request | None = None
-    eager_reason: str | None = None  # Why the host can't replay the step, if it can't.
+    eager_reason: str | None = None  # Why the integration can't replay the step, if it can't.
     has_custom_mask: bool = False  # One that isn't 2D, which only dense attention can follow.
     needs_weights: bool = False  # The attention weights, which only dense attention has.
 
 
 @dataclass
 class StepMetadata:
-    """All that a back end needs for one step. The cache's length is unchanged until `finish`."""
+    """All that the eager or the replay back end needs for one step. The cache's length is unchanged until `finish`."""
 
     cache: KVCache
     state: CacheState  # The cache's state after the step.

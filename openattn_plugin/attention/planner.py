@@ -66,7 +66,7 @@ class Planner:
         cache.mark_document(cache.length)
 
     def _choose_backend(self, cache: KVCache) -> tuple[Backend, str | None]:
-        """With the reason why it isn't Triton, if it isn't."""
+        """The Triton kernels or the PyTorch path, with the reason if it is the second."""
         one_for_each_device = {(keys := layer.storage.view.keys).device: keys for layer in cache.layers}.values()
         with torch.no_grad():
             reason = self.settings.unsupported_reason()

@@ -19,7 +19,7 @@ from openattn_plugin.cluster_index.batch import DecodeBatch
 
 # From a layer's new query, its new key and value, each (batch, heads, head dim), and the scale, to its output.
 Attend = Callable[[Tensor, tuple[Tensor, Tensor], float], Tensor]
-# The host's decode step: from token ids and positions (batch, 1), and each layer's attention, to the hidden states.
+# The model's decode step: from token ids and positions (batch, 1), and each layer's attention, to the hidden states.
 ModelStep = Callable[[Tensor, Tensor, Sequence[Attend]], Tensor]
 
 

@@ -1,4 +1,4 @@
-"""The upkeep of one layer's codebook and index. Nothing else changes either."""
+"""The upkeep of one layer's codebook and cluster index."""
 
 from typing import NamedTuple
 

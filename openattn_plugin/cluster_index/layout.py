@@ -18,7 +18,7 @@ class Layout(NamedTuple):
 
     millionths: int  # The budget.
     num_clusters: int  # Those that are fitted.
-    top: int  # The flat search's best tokens, which are always read, as are the next two kinds.
+    top: int  # The flat search's best tokens. These, the recent tokens and the sink tokens are always read.
     recent: int
     sink: int
     fitted_len: int  # The number of valid tokens that the rest was chosen for, and that the clusters are fitted to.

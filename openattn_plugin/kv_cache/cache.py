@@ -7,8 +7,9 @@ An exception at any line leaves the cache right, for three reasons:
 - A change to all the layers is noted before it starts, and `recover` finishes or undoes it.
 """
 
+import copy
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -47,6 +48,12 @@ class KVCache:
         self.state, self.layers = state or CacheState(), layers or []
         self.is_in_step = False
         self._selection: _Selection | None = None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "KVCache":
+        duplicate = KVCache()
+        with torch.inference_mode(False):  # Or the copy could not be written to outside that mode.
+            vars(duplicate).update(copy.deepcopy(vars(self), memo))
+        return duplicate
 
     @property
     def length(self) -> int:
@@ -154,6 +161,21 @@ class KVCache:
             document = Document.of(history, [layer.storage for layer in self.layers], self.state.queries, fits)
         self.state = replace(self.state, document=document).with_new_prompt()
 
+    def restore_tail(self) -> None:
+        """If a question has overwritten the document's last tokens, drop the question and put them back."""
+        self.recover()
+        if (document := self.state.document) is None:
+            return
+        sources, start, held = list(document.sources), document.tail_start, self.state.history
+        wanted = document.history.select(sources)
+        if held.length >= wanted.length and torch.equal(held.token_ids[:, : wanted.length], wanted.token_ids):
+            return
+        self.state = state = replace(self.state, history=held.truncated(start))
+        self.drop_clusters(state)
+        for layer, (keys, values) in zip(self.layers, document.tails, strict=True):
+            layer.storage.write(start, keys[sources], values[sources])
+        self.start_prompt(replace(state, history=wanted, first_custom_mask=None, first_mask_edit=None))
+
     def shorten_document(self, length: int) -> None:
         """A cut before the tail does nothing here: `truncate` then makes the index a plain cache."""
         self.recover()
@@ -189,6 +211,8 @@ class KVCache:
 
     def undo_mask_edits(self) -> None:
         """Drop the tokens that were read under an edited mask, and give a document its own mask again."""
+        if self.state.document and self.state.first_custom_mask is not None:
+            self.truncate(self.state.first_custom_mask)
         if (first_edit := self.state.first_mask_edit) is None:
             return
         self.truncate(min(first_edit, self.state.document.history.length) if self.state.document else first_edit)
@@ -199,10 +223,10 @@ class KVCache:
         self.drop_clusters(self.state)
         self.start_prompt(state)
 
-    def select(self, slots: list[int]) -> None:
-        """Keep these slots, in this order. One may come several times."""
+    def select(self, slots: list[int], sets_order: bool = False) -> None:
+        """Keep these slots, in this order. One may come several times. `sets_order` is for a user's own choice."""
         self.recover()
         if self.length and slots != list(range(len(self.state.history.num_valid))):
             with persistent_tensors(torch.device("cpu")):
-                self._selection = _Selection(slots, self.state.select(slots), [])
+                self._selection = _Selection(slots, self.state.select(slots, sets_order), [])
             self.recover()

@@ -30,6 +30,7 @@ class Document:
     queries: tuple[QueryMemory, ...]
     fits: tuple[Fit, ...]  # Empty if there are no clusters.
     sources: tuple[int, ...]  # For each slot of the cache, the document that it holds.
+    order: tuple[int, ...]  # `sources` as the user last set them. `generate()` moves slots to suit its input.
 
     @classmethod
     def of(
@@ -38,7 +39,8 @@ class Document:
         start, end = _fixed_len(history.length) - 1, history.length
         tails = tuple(tuple(x.clone() for x in storage.read(start, end)) for storage in storages)
         copy = history.with_mask(history.valid_mask)
-        return cls(copy, tails, queries, fits, tuple(range(len(history.num_valid))))
+        order = tuple(range(len(history.num_valid)))
+        return cls(copy, tails, queries, fits, order, order)
 
     @property
     def fixed_len(self) -> int:
@@ -50,17 +52,19 @@ class Document:
         """An input's last token is always read again, so this is one before the fixed length."""
         return self.fixed_len - 1
 
-    def in_slots(self, slots: list[int]) -> Self:
+    def in_slots(self, slots: list[int], sets_order: bool) -> Self:
         """After the cache has selected these slots. A document that is in none of them is dropped."""
-        sources = [self.sources[slot] for slot in slots]
+        sources = tuple(self.sources[slot] for slot in slots)
         if len(kept := sorted(set(sources))) == len(self.history.num_valid):
-            return replace(self, sources=tuple(sources))
+            return replace(self, sources=sources, order=sources if sets_order else self.order)
+        sources = tuple(map(kept.index, sources))
         return type(self)(
             self.history.select(kept),
             tuple(tuple(x[kept] for x in tail) for tail in self.tails),
             tuple(memory.select(kept) for memory in self.queries),
             tuple(fit.select(kept) for fit in self.fits),
-            tuple(map(kept.index, sources)),
+            sources,
+            sources,
         )
 
     def read(self, layer: int, storage: Storage, start: int = 0) -> tuple[Tensor, ...]:

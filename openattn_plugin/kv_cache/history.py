@@ -84,13 +84,12 @@ class TokenHistory:
         num_padding = tuple(self.num_padding[slot] for slot in slots)
         return type(self)(self.token_buffer[slots], self.mask_buffer[slots], self.length, num_padding)
 
-    def shared_prefixes(self, token_ids: Tensor, mask: Tensor | None) -> Tensor:
+    def shared_prefixes(self, token_ids: Tensor, mask: Tensor) -> Tensor:
         """(input sequences, slots): how many first tokens, and their padding, each pair has in common."""
         length = min(self.length, token_ids.shape[1])
         held_ids, held_mask = self.token_ids[:, :length], self.valid_mask[:, :length]
         is_same = (token_ids[:, None, :length].to(held_ids) == held_ids) | (held_ids == UNKNOWN_TOKEN)
-        if mask is not None:
-            is_same &= mask[:, None, :length].to(held_mask) == held_mask
+        is_same &= mask[:, None, :length].to(held_mask) == held_mask
         return is_same.cumprod(-1).sum(-1)
 
     def _recounted(self) -> Self:

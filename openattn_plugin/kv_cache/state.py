@@ -56,11 +56,11 @@ class CacheState:
             first_custom_mask=self.first_custom_mask if keeps_custom_mask else None,
         )
 
-    def select(self, slots: list[int]) -> Self:
+    def select(self, slots: list[int], sets_order: bool) -> Self:
         return replace(
             self,
             history=self.history.select(slots),
             queries=tuple(memory.select(slots) for memory in self.queries),
             prompt_lens=self.prompt_lens and tuple(self.prompt_lens[slot] for slot in slots),
-            document=self.document and self.document.in_slots(slots),
+            document=self.document and self.document.in_slots(slots, sets_order),
         )

@@ -56,7 +56,7 @@ class SparseHandler(Attender):
     def attend(self, layer: int, call: Call, projections: Projections, key_mask: Tensor | None, heads: slice) -> Tensor:
         mask_set, phase, settings, v = self._set_of_grid[call.grid], self._phase(call), self._settings, projections.v
         assert phase is not None
-        tensors = [x for x in projections[2:] + projections[:2] if isinstance(x, Tensor)]
+        tensors = [x for x in (v, *projections) if isinstance(x, Tensor)]  # The first one's dtype decides.
         backend, reason = choose_backend(
             self._backend, *tensors, unsupported_reason=unsupported_block_reason(settings.block_size)
         )

@@ -306,3 +306,46 @@ def test_an_index_keeps_its_geometry_until_it_is_given_another(model, document, 
 def test_what_is_not_token_ids_is_refused(model, ids, message):
     with openattn.apply(model), pytest.raises(ValueError, match=message):
         openattn.index(model, ids)
+
+
+@pytest.mark.parametrize("route", ["new tokens alone", "crop"])
+@pytest.mark.parametrize("first_use", ["merged ending", "swapped", "masked", "custom mask"])
+def test_a_question_that_leaves_its_document_out_finds_that_document_as_it_was_indexed(model, first_use, route):
+    inputs = tokens(305, 2)
+    hiding = (torch.arange(303) % 301 % 150 != 20).expand(2, -1)
+    with openattn.apply(model, budget=1.0):
+        cache = openattn.index(model, inputs[:, :300])
+        if first_use in ("merged ending", "swapped"):
+            generate(
+                model,
+                inputs.flip(0) if first_use == "swapped" else torch.cat([inputs[:, :297], tokens(6, 2)], 1),
+                2,
+                cache,
+            )
+        else:
+            mask = hiding if first_use == "masked" else hiding[:, None, None].expand(-1, 1, 3, -1)
+            model(inputs[:, 300:303], mask, **with_cache(model, cache))
+        if route == "crop":
+            cache.crop(300)
+            inputs = inputs if torch.equal(cache.token_ids, inputs[:, :300]) else inputs.flip(0)
+            found = model(inputs[:, 300:], **with_cache(model, cache)).logits[:, -1:]
+        else:
+            found = generate(model, inputs[:, 300:], 1, cache, attention_mask=torch.ones_like(inputs))
+    torch.testing.assert_close(found, generate(model, inputs, 1), rtol=0, atol=1e-4)
+
+
+def test_a_padded_document_goes_on_in_a_forward_loop_at_the_right_positions(model):
+    inputs, mask = tokens(305, 2), (torch.arange(305) >= torch.tensor([[0], [30]])).long()
+    with openattn.apply(model, budget=1.0):
+        cache = openattn.index(model, inputs[:, :300].tolist(), mask[:, :300].tolist())
+        found = model(inputs[:, 300:], mask, **with_cache(model, cache)).logits
+    torch.testing.assert_close(found, model(inputs, mask).logits[:, 300:], rtol=0, atol=1e-4)
+
+
+def test_a_copy_that_was_made_in_inference_mode_works_outside_it(model, document):
+    question = asked(document)
+    with openattn.apply(model, budget=0.1):
+        cache = openattn.index(model, document)
+        with torch.inference_mode():
+            duplicate = copy.deepcopy(cache)
+        assert torch.equal(generate(model, question, cache=duplicate), generate(model, question, cache=cache))

@@ -202,7 +202,7 @@ def test_inspect_an_index(tmp_path, capsys, preset, heads, edge_rows):
     assert (values["model"], values["tokens"], values["preset"], values["budget"]) == ("tiny/llama", 400, preset, [0.1])
     for sizes in read_cluster_sizes(file):
         assert sizes.view(heads, *values["clusters"]).sum(1).tolist() == [400 - edge_rows] * heads
-    assert "rows in a cluster" in (tmp_path / "sizes.svg").read_text()
+    assert "tokens in a cluster" in (tmp_path / "sizes.svg").read_text()
 
 
 def test_inspect_a_geometry_an_index_with_no_clusters_and_something_else(tmp_path, monkeypatch, capsys, chat_model):

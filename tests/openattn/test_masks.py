@@ -52,3 +52,16 @@ def test_the_next_question_finds_the_document_whole_again():
         decode(model, question, cache, [mask] * 3)
         expected = generate(model, question, cache=openattn.index(model, question[:, :300]))
         assert torch.equal(generate(model, question, cache=cache), expected)
+
+
+@pytest.mark.parametrize("first_use", ["masked prompt", "custom mask on an index"])
+def test_generate_with_no_mask_keeps_no_key_that_was_made_under_one(first_use):
+    model, text, mask = llama(), tokens(305), (torch.arange(305) % 100 < 50)[None]
+    with openattn.apply(model, budget=1.0):
+        if first_use == "masked prompt":
+            generate(model, text, 1, cache := openattn.OpenAttentionCache(), attention_mask=mask.long())
+        else:
+            cache = openattn.index(model, text[:, :300])
+            model(text[:, 300:303], mask[:, None, None, :303].expand(-1, 1, 3, -1), **with_cache(model, cache))
+        found = generate(model, text, 2, cache)
+    torch.testing.assert_close(found, generate(model, text, 2), rtol=0, atol=1e-4)

@@ -220,7 +220,7 @@ def test_the_kernel_is_the_default_on_cuda_and_gradients_take_the_other_path():
 @needs_gpu
 @pytest.mark.parametrize("fault", [None, "raises", "is wrong"])
 def test_hoppers_kernel_is_used_only_if_it_compiles_and_agrees_with_the_general_one(monkeypatch, fault):
-    from sinksparse_plugin.kernels import attention, hopper, tiles
+    from sparseattn_core.block_sparse.kernels import attention, hopper, tiles
 
     if not tiles.is_hopper(DEVICE):
         pytest.skip("needs a Hopper GPU")

@@ -77,7 +77,7 @@ def prefill(model: Any, prompt: Tensor | list[int], attention_mask: Tensor | Non
         raise InputError("A token id is outside the model's vocabulary. Use the model's own tokenizer.")
     inputs = {"input_ids": token_ids}
     if attention_mask is not None:  # Positions as `generate()` counts them.
-        attention_mask = torch.atleast_2d(attention_mask)
+        attention_mask = torch.atleast_2d(torch.as_tensor(attention_mask))
         inputs |= {"attention_mask": attention_mask, "position_ids": (attention_mask.cumsum(-1) - 1).clamp(min=0)}
     device = empty_like_output(adapter.decoder.embed_tokens).device
     cache = OpenAttentionCache()

@@ -101,6 +101,8 @@ class OpenAttentionCache(Cache):
         count = int(tokens_to_remove)
         length = count if count > 0 else self.kv.length + count
         if length < self.kv.length and self not in ANSWERS:  # `generate()` crops only drafts.
+            if (document := self.kv.state.document) and length <= document.history.length:
+                self.kv.restore_tail()
             self.kv.shorten_document(length)
         self.kv.truncate(length)
 
@@ -109,13 +111,13 @@ class OpenAttentionCache(Cache):
 
     def batch_select_indices(self, indices: Tensor) -> None:
         if self.kv.length:
-            self.kv.select(self._slots()[torch.as_tensor(indices).cpu()].tolist())
+            self.kv.select(self._slots()[torch.as_tensor(indices).cpu()].tolist(), sets_order=self not in ANSWERS)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.kv.select(self._slots().repeat_interleave(repeats).tolist())
+        self.kv.select(self._slots().repeat_interleave(repeats).tolist(), sets_order=True)
 
     def _slots(self) -> Tensor:
         self.kv.recover()

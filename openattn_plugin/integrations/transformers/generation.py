@@ -8,6 +8,9 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from openattn_plugin.attention.cuda_graphs import borrowed_recorder
 from openattn_plugin.attention.metadata import Request
 from openattn_plugin.attention.replay import Replayer
@@ -44,13 +47,11 @@ def generate_with_cache(
     kwargs = {name: value for name, value in kwargs.items() if name not in CACHE_KEYWORDS}
     if option("use_cache") is False:  # As many fine-tunes are saved. Each step would append the whole input again.
         kwargs["use_cache"] = True
-    if option("cache_implementation") is not None:  # Likewise. A cache that is given comes first.
+    if option("cache_implementation") is not None:  # The cache that is given overrides the kind in a config.
         kwargs["cache_implementation"] = None
     with _TURNS.setdefault(cache, threading.RLock()), ExitStack() as cleanup:
         runner.adopt(cache.kv)
-        input_len = _rewind(
-            cache.kv, keywords, copies=max(option("num_beams") or 1, option("num_return_sequences") or 1)
-        )
+        input_len = _rewind(cache.kv, keywords, option)
         if not _has_rope_for_input(cache.kv, adapter, keywords):
             cache = OpenAttentionCache()
         if option("prefill_chunk_size") and cache.kv.length and adapter.cache_keyword != "cache":
@@ -79,7 +80,15 @@ def _token_ids(keywords: dict[str, Any]) -> Any:
     return keywords.get("input_ids") if keywords.get("inputs") is None else keywords["inputs"]
 
 
-def _rewind(cache: KVCache, keywords: dict[str, Any], copies: int) -> int:
+def _inferred_mask(token_ids: Tensor, option: Callable[[str], Any]) -> Tensor:
+    """Given no mask, `generate()` hides the padding token, unless that also ends a text."""
+    padding, ends = option("pad_token_id"), option("eos_token_id")
+    if padding is None or (ends is not None and int(padding) in torch.as_tensor(ends).flatten().tolist()):
+        return torch.ones_like(token_ids)
+    return token_ids != int(padding)
+
+
+def _rewind(cache: KVCache, keywords: dict[str, Any], option: Callable[[str], Any]) -> int:
     """Make the cache a prefix of the input, and give the input's whole length."""
     token_ids, embeddings, mask = _token_ids(keywords), keywords.get("inputs_embeds"), keywords.get("attention_mask")
     if token_ids is None or embeddings is not None:
@@ -88,10 +97,11 @@ def _rewind(cache: KVCache, keywords: dict[str, Any], copies: int) -> int:
         return 0 if embeddings is None else embeddings.shape[1]
     length = token_ids.shape[1] if mask is None else mask.shape[1]
     if cache.length:
+        copies = max(option("num_beams") or 1, option("num_return_sequences") or 1)
         if length > token_ids.shape[1]:  # With a longer mask, transformers takes the ids for the new tokens alone.
             rewind_by_length(cache, length - token_ids.shape[1], len(token_ids) * copies)
         else:
-            rewind_to(cache, token_ids, mask, copies)
+            rewind_to(cache, token_ids, _inferred_mask(token_ids, option) if mask is None else mask, copies)
     return length
 
 

@@ -90,6 +90,7 @@ class ModelRunner:
             eager_reason = answer.eager_reason or unsupported_step_reason(forward, keywords) or self._replay_failure
         else:
             self.adopt(cache.kv)
+            _skip_padded_positions(cache.kv, keywords)
             eager_reason = "the step is not one of generate()'s"
         token_ids, embeddings, mask = (keywords.get(name) for name in ("input_ids", "inputs_embeds", "attention_mask"))
         if token_ids is None:
@@ -138,3 +139,12 @@ def _skip_cached_tokens(num_cached: int, answer: Answer, keywords: dict[str, Any
         for name in ("input_ids", "position_ids"):
             if keywords.get(name) is not None:
                 keywords[name] = keywords[name][:, num_cached:]
+
+
+def _skip_padded_positions(cache: KVCache, keywords: dict[str, Any]) -> None:
+    """A document's padding has no positions, as in `generate()`. The decoder's default positions would count it."""
+    document = cache.state.document
+    if document and any(document.history.num_padding) and keywords.get("position_ids") is None:
+        inputs = keywords["inputs_embeds"] if keywords.get("input_ids") is None else keywords["input_ids"]
+        starts = [[cache.length - document.history.num_padding[source]] for source in document.sources]
+        keywords["position_ids"] = (torch.tensor(starts) + torch.arange(inputs.shape[1])).to(inputs.device)

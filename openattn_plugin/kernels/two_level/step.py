@@ -25,7 +25,11 @@ _READ = {"SPAN": 1024, "LONG_SPAN": 4096, "TILE": 32, "num_warps": 4}
 
 
 class Choice(NamedTuple):
-    """What a step read. Split s chose the items chosen[s::num_splits][:num_chosen[s]] along the opened pages."""
+    """What a step read, which only tests look at.
+
+    `page_lists` has each head's opened pages. Split s has the same few cells of each of them, and numbers its cells
+    page after page. The numbers that it chose are chosen[s::num_splits][:num_chosen[s]].
+    """
 
     page_lists: Tensor
     chosen: Tensor
