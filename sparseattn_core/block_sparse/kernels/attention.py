@@ -153,7 +153,7 @@ def _attention_kernel(
         tl.store(out_of_range + program, tl.max((is_stored & ~is_in_range(denominator)).to(tl.int32), 0))
 
 
-_tuned_kernel = triton.autotune(tiles.OTHER_TILES, key=["BLOCK", "HEAD"], cache_results=True)(_attention_kernel)
+_tuned_kernel = triton.autotune(tiles.OTHER_TILES, key=["BLOCK", "HEAD_DIM"], cache_results=True)(_attention_kernel)
 
 
 def hybrid_attention_triton(
