@@ -10,10 +10,10 @@ from torch import Tensor
 
 from sinksparse_plugin import Masks, Settings, hybrid_attention
 from sinksparse_plugin.attention.call import Call
-from sinksparse_plugin.attention.handlers import Attender, exact_tokens
+from sinksparse_plugin.attention.handlers import Attender, Heads, exact_tokens
 from sinksparse_plugin.attention.projections import Projections
 from sparseattn_core.block_sparse.bits import unpack_bits
-from sparseattn_core.block_sparse.blocks import real_tokens, split_blocks
+from sparseattn_core.block_sparse.blocks import split_blocks, valid_tokens
 
 
 def _means(x: Tensor, size: int) -> tuple[Tensor, Tensor]:
@@ -24,7 +24,7 @@ def _means(x: Tensor, size: int) -> tuple[Tensor, Tensor]:
 class _Rival(Attender):
     settings: Settings
 
-    def attend(self, layer: int, call: Call, projections: Projections, key_mask: Tensor | None, heads: slice) -> Tensor:
+    def attend(self, layer: int, call: Call, projections: Projections, key_mask: Tensor | None, heads: Heads) -> Tensor:
         order = self.settings.token_order(call.grid, projections.v)
         out = self._attend(layer, call, *projections.prepared(order), exact_tokens(call, projections), key_mask)
         return (out if order is None else out[:, :, order.argsort()]).transpose(1, 2)
@@ -80,6 +80,6 @@ class WithVariance(_Rival):
             variances = variances.mean(-1, keepdim=True).expand_as(variances)
         bias = counts.log() + (q.float().square() @ variances.mT / (2 * q.shape[3])).minimum(counts.log())
         bias = bias.masked_fill(kept[:, :, : masked : settings.group_size], -math.inf).to(q.dtype)
-        exact_bias = (kept & real_tokens(k, key_mask)[:, None, None]).to(q.dtype).log()
+        exact_bias = (kept & valid_tokens(k, key_mask)[:, None, None]).to(q.dtype).log()
         k, v = torch.cat([k, pooled_k.to(k.dtype)], 2), torch.cat([v, pooled_v.to(v.dtype)], 2)
         return F.scaled_dot_product_attention(q, k, v, torch.cat([exact_bias, bias], -1))

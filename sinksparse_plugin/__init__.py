@@ -1,4 +1,4 @@
-"""Sink-Sparse attention for diffusers: static block masks, and pooled keys and values for the rest."""
+"""Sink-Sparse attention for diffusers: some blocks exactly, and pooled keys and values for the rest."""
 
 import lazy_loader
 

@@ -7,5 +7,6 @@ from .integrations.diffusers.api import apply as apply
 from .integrations.diffusers.calibration import Calibration as Calibration
 from .integrations.diffusers.inference import load_processors as load_processors
 from .masks.calibrated import Masks as Masks
+from .selection.attention import sparse_attention as sparse_attention
 from .settings import Settings as Settings
 from .small_models import small_model_path as small_model_path

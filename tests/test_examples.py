@@ -23,8 +23,7 @@ def example(name):
     return runpy.run_path(str(Path(__file__).parents[1] / "examples" / name))["main"]
 
 
-def test_the_readmes_code_ends_sparse(chat_model, tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+def test_the_readmes_code_ends_sparse(chat_model):
     readme = (Path(__file__).parents[1] / "README.md").read_text(encoding="utf-8")
     diffusion, decoding = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
     for code in (diffusion, decoding.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(chat_model))):

@@ -59,9 +59,10 @@ LAYERS = {
         "small_models",
         "kernels",
         "masks settings",
+        "selection",
         "attention",
         "calibration",
-        "integrations automatic",
+        "integrations",
         "cli",
         "*",
     ],
@@ -111,9 +112,7 @@ def test_imports_point_down_the_layers_and_never_in_a_circle():
 
 def test_the_engines_import_no_framework():
     graph = import_graph()
-    engines = [
-        name for name in graph if not {"integrations", "cli", "automatic", "__main__"} & set(name.split(".")[1:2])
-    ]
+    engines = [name for name in graph if not {"integrations", "cli", "__main__"} & set(name.split(".")[1:2])]
     assert [(name, other) for name in engines for other in graph[name] if other.partition(".")[0] in FRAMEWORKS] == []
     code = f"""
 import importlib, sys
@@ -121,3 +120,13 @@ sys.modules.update(dict.fromkeys({sorted(FRAMEWORKS)}))
 print(len([importlib.import_module(name) for name in {[name for name in engines if ".kernels." not in name]}]))
 """
     assert int(output_of(code)) > 70
+
+
+def test_the_benchmarks_import():
+    names = [f"benchmarks.{file.stem}" for file in (Path(__file__).parents[1] / "benchmarks").glob("*.py")]
+    code = f"""
+import importlib, sys
+sys.modules["comfy_kitchen"] = sys  # The peers' package is not installed.
+print(len(list(map(importlib.import_module, {names}))))
+"""
+    assert int(output_of(code)) > 8

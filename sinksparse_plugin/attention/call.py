@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from torch import Tensor
+
 Grid = tuple[int, int, int]  # Frames, rows and columns of tokens.
 
 
@@ -10,6 +12,7 @@ class Call(NamedTuple):
 
     grid: Grid
     noise_level: float  # From 1, pure noise, down to 0.
+    like: Tensor  # (0, heads, head dim), with the queries' device and dtype, and their need for gradients.
 
 
 def format_grid(grid: Grid) -> str:

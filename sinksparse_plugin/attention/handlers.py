@@ -2,15 +2,24 @@
 
 import math
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 from torch import Tensor
 
 from sinksparse_plugin.attention.call import Call
 from sinksparse_plugin.attention.projections import Projections
+from sinksparse_plugin.selection.attention import GatherHeads
 
 
 def exact_tokens(call: Call, projections: Projections) -> int:
     return projections.v.shape[1] - math.prod(call.grid)
+
+
+class Heads(NamedTuple):
+    """Those that a call's projections are of. Under context parallelism other processes have the rest."""
+
+    local: slice = slice(None)
+    gather: GatherHeads | None = None
 
 
 class Handler(ABC):
@@ -29,18 +38,12 @@ class Attender(Handler):
     """Takes the place of the stock attention."""
 
     @abstractmethod
-    def attend(self, layer: int, call: Call, projections: Projections, key_mask: Tensor | None, heads: slice) -> Tensor:
-        """(batch, tokens, heads, head dim), in the model's order. The projections are of these of its `heads`."""
+    def attend(self, layer: int, call: Call, projections: Projections, key_mask: Tensor | None, heads: Heads) -> Tensor:
+        """(batch, tokens, heads, head dim), in the model's order."""
 
 
 class Watcher(Handler):
     """Sees the stock attention's inputs and its output, without gradients."""
-
-    pause: str | None = None  # Why it sees nothing for now.
-    failures: list[Exception] | None = None  # If this is a list, an error in `watch` goes there, and the call goes on.
-
-    def reason_for_dense(self, call: Call) -> str | None:
-        return self.pause
 
     @abstractmethod
     def watch(

@@ -1,15 +1,21 @@
-"""How masks are to be run."""
+"""The options of `apply` and `load_processors`."""
 
 from collections.abc import Sequence
 
-from pydantic import NonNegativeInt
+from pydantic import NonNegativeInt, PositiveInt
 
+from sinksparse_plugin.settings import Preset
 from sparseattn_core.backends import Backend
 from sparseattn_core.errors import InputError
-from sparseattn_core.schema import Schema
+from sparseattn_core.schema import Schema, Share
 
 
 class Options(Schema):
+    # These three are for run-time selection. Masks have their own.
+    density: Share | None = None  # With None it is 0.15, and calls that sparsity would not speed up run dense.
+    block_size: PositiveInt | None = None  # With None it is 128.
+    preset: Preset | None = None
+
     backend: Backend = "auto"  # "auto" takes the Triton kernels where they can run. "triton" raises elsewhere.
     int8_qk: bool | None = None  # Whether queries and keys are multiplied in 8 bits. With None, as the masks say.
     allow_other_weights: bool = False  # Accept masks of another checkpoint of the same architecture.

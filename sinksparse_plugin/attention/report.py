@@ -2,21 +2,63 @@
 
 from dataclasses import dataclass
 
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from sinksparse_plugin.selection.features import spread_positions
+from sparseattn_core.block_sparse.blocks import valid_tokens
 from sparseattn_core.runs import CallReport, CallStats
+
+_ERROR_PERIOD = 13  # In sparse calls. It divides no model's number of layers, so each layer has its turn.
+_ERROR_QUERIES = 16
+# Not cuDNN, which plans for longer than a whole call takes when it meets a new length.
+_ERROR_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
 class Report(CallReport):
     density: float  # The mean over all calls, with exact tokens counted in. A dense call counts as 1.
+    error: float  # Of the attention's output against dense, on a few queries of some sparse calls. 0 with none.
+    selected_calls: int  # The sparse calls whose blocks were selected at run time, and not taken from masks.
 
     def __str__(self) -> str:
-        return self.describe("Sink-Sparse", f"density {self.density:.3f}")
+        text = self.describe("Sink-Sparse", f"density {self.density:.3f}, error {self.error:.3f}")
+        return text + f"\n  {self.selected_calls} sparse: blocks were selected at run time" * bool(self.selected_calls)
 
 
 class Stats(CallStats):
-    sparse_density_sum = 0.0
+    """Errors are summed on their device, and only fetched for a report."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sparse_density_sum, self.selected_calls = 0.0, 0
+        self._error_sums: dict[torch.device, Tensor] = {}
+        self._outputs = self._errors = 0
+
+    @torch.no_grad()
+    def sample_error(
+        self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, out: Tensor, order: Tensor | None = None
+    ) -> None:
+        """`q`, `k` and `v` are in `order`, and `out` (batch, tokens, heads, head dim) is in the model's."""
+        self._outputs += 1
+        if self._outputs % _ERROR_PERIOD != 1:
+            return
+        num_queries = q.shape[2] - (0 if key_mask is None else key_mask.shape[1])  # None of these is padding.
+        queries = spread_positions(_ERROR_QUERIES, num_queries, q.device)
+        mask = None if key_mask is None else valid_tokens(k, key_mask)[:, None, None]
+        with sdpa_kernel(_ERROR_BACKENDS):
+            dense = F.scaled_dot_product_attention(q[:, :, queries], k, v, mask).transpose(1, 2).float()
+        error = (out[:, queries if order is None else order[queries]] - dense).norm() / dense.norm().clamp(min=1e-30)
+        self._error_sums[q.device], self._errors = error + self._error_sums.get(q.device, 0), self._errors + 1
 
     def report(self) -> Report:
         counts = self.counts()
         sparse, dense = counts["sparse_calls"], counts["dense_calls"]
-        return Report(**counts, density=(self.sparse_density_sum + dense) / (sparse + dense) if sparse else 1.0)
+        return Report(
+            **counts,
+            density=(self.sparse_density_sum + dense) / (sparse + dense) if sparse else 1.0,
+            error=sum(map(float, self._error_sums.values())) / max(self._errors, 1),
+            selected_calls=self.selected_calls,
+        )

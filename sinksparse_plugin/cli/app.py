@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Argument, Option
 
 from sparseattn_core import cli
+from sparseattn_core.errors import InputError
 from sparseattn_core.paths import expanded
 
 if TYPE_CHECKING:
@@ -21,6 +22,8 @@ Steps = Annotated[int | None, Option(help="Denoising steps. Default: the recipe'
 Guidance = Annotated[float | None, Option(help="The guidance scale. Default: the recipe's.")]
 Guidance2 = Annotated[float | None, Option("--guidance-2", help="The guidance scale of Wan2.2's second expert.")]
 NegativePrompt = Annotated[str | None, Option(help='Default: the recipe\'s. "" is none.')]
+Lora = Annotated[str | None, Option(help="A LoRA's file, folder or Hub id. It needs peft.")]
+InputImage = Annotated[str | None, Option(help="The picture that an image-to-video pipeline starts from.")]
 Preset = Annotated[Literal["default", "paper"] | None, Option(help="The method's settings as a whole.")]
 BlockSize = Annotated[int | None, Option(help="Tokens in a block. The kernels take 64 and 128.")]
 GroupSize = Annotated[int | None, Option(help="Tokens in a pooled group. Default: a quarter of a block.")]
@@ -28,6 +31,9 @@ Int8 = Annotated[bool | None, Option("--int8-qk/--no-int8-qk", help="Multiply qu
 Compile = Annotated[bool | None, Option("--compile/--no-compile", help="Compile the blocks on CUDA. Default: yes.")]
 Seed = Annotated[int, Option(min=0, max=2**62)]
 MasksFile = Annotated[str | None, Option(help="A file or hf://owner/repo/file. Embedded models have their own.")]
+Density = Annotated[
+    float | None, Option(help="With no masks: the share of blocks to select at run time. Default: 0.15.")
+]
 AllowOtherWeights = Annotated[
     bool, Option("--allow-other-weights", help="Accept masks of another checkpoint of the same shape.")
 ]
@@ -71,6 +77,8 @@ def calibrate(
     guidance: Guidance = None,
     guidance_2: Guidance2 = None,
     negative_prompt: NegativePrompt = None,
+    lora: Lora = None,
+    image: InputImage = None,
     int8_qk: Int8 = None,
     compiles: Compile = None,
     device: cli.DeviceOption = None,
@@ -90,7 +98,7 @@ def calibrate(
     recipe = recipe.with_method(preset=preset, block_size=block_size, group_size=group_size, int8_qk=int8_qk)
     recipe = recipe.with_sparsity(density, tau, target_psnr)
     recipe = recipe.with_options(
-        prompts=prompts, seeds=seeds, test_prompts=test_prompts, checks=checks, compile=compiles
+        prompts=prompts, seeds=seeds, test_prompts=test_prompts, checks=checks, compile=compiles, lora=lora, image=image
     )
     run_calibration(recipe, out, statistics, device, backend, add, force)
 
@@ -102,6 +110,7 @@ def generate(
     model: cli.ModelOption = None,
     config: cli.ConfigOption = None,
     masks: MasksFile = None,
+    density: Density = None,
     dense: Annotated[bool, Option("--dense", help="Run dense at the same settings, for comparison.")] = False,
     dense_first_steps: Annotated[int, Option(min=0, help="So many first steps stay dense.")] = 0,
     dense_last_steps: Annotated[int, Option(min=0, help="So many last steps stay dense.")] = 0,
@@ -114,6 +123,8 @@ def generate(
     guidance: Guidance = None,
     guidance_2: Guidance2 = None,
     negative_prompt: NegativePrompt = None,
+    lora: Lora = None,
+    image: InputImage = None,
     int8_qk: Int8 = None,
     compiles: Compile = None,
     allow_other_weights: AllowOtherWeights = False,
@@ -124,7 +135,7 @@ def generate(
     """Generate one video or image with sparse attention."""
     from sinksparse_plugin.cli.generate import find_masks, run_generation
 
-    found = None if dense and masks is None else find_masks(masks, model, config)
+    found = None if dense and masks is None else find_masks(masks, model, config, density)
     recipe = _choose_recipe(
         model,
         config,
@@ -137,11 +148,17 @@ def generate(
         guidance_2,
         negative_prompt,
     )
-    recipe, found = recipe.with_options(compile=compiles), None if dense else found
-    options = {"backend": backend, "int8_qk": int8_qk, "allow_other_weights": allow_other_weights}
-    steps_kept = {"dense_first_steps": dense_first_steps, "dense_last_steps": dense_last_steps}
+    options: dict[str, Any] = {"backend": backend, "int8_qk": int8_qk, "allow_other_weights": allow_other_weights}
+    options |= {"dense_first_steps": dense_first_steps, "dense_last_steps": dense_last_steps}
+    options |= {"masks": found, "density": density, "dense_layers": dense_layer or ()}
     run_generation(
-        recipe, found, prompt, seed, out, {**options, **steps_kept, "dense_layers": dense_layer or ()}, device, force
+        recipe.with_options(compile=compiles, lora=lora, image=image),
+        prompt,
+        seed,
+        out,
+        None if dense else options,
+        device,
+        force,
     )
 
 
@@ -153,8 +170,12 @@ def evaluate(
     model: cli.ModelOption = None,
     config: cli.ConfigOption = None,
     masks: MasksFile = None,
+    density: Density = None,
     prompts: cli.PromptsOption = None,
     seed: Annotated[int, Option(min=0, max=2**62, help="Of the first prompt. Each later one takes the next.")] = 1000,
+    target_psnr: Annotated[
+        float | None, Option(help="With no masks: find the lowest density that reaches this, in dB.")
+    ] = None,
     lpips: Annotated[bool, Option("--lpips", help="Add LPIPS, which needs torchvision.")] = False,
     vbench: Annotated[bool, Option("--vbench", help="Score both sets of videos with VBench.")] = False,
     vbench_env: Annotated[Path, Option(help="VBench's environment, from `make vbench`.")] = Path(".venv-vbench"),
@@ -166,6 +187,8 @@ def evaluate(
     guidance: Guidance = None,
     guidance_2: Guidance2 = None,
     negative_prompt: NegativePrompt = None,
+    lora: Lora = None,
+    image: InputImage = None,
     int8_qk: Int8 = None,
     compiles: Compile = None,
     allow_other_weights: AllowOtherWeights = False,
@@ -179,14 +202,27 @@ def evaluate(
     from sinksparse_plugin.cli.evaluation.vbench import DIMENSIONS
     from sinksparse_plugin.cli.generate import find_masks
 
-    found = find_masks(masks, model, config)
+    if target_psnr is not None and (masks is not None or density is not None):
+        raise InputError("--target-psnr chooses the density itself. Leave --masks and --density out.")
+    found = find_masks(masks, model, config, density) if target_psnr is None else None
     recipe = _choose_recipe(
-        model, config, found.header, height, width, frames, steps, guidance, guidance_2, negative_prompt
+        model,
+        config,
+        found.header if found else None,
+        height,
+        width,
+        frames,
+        steps,
+        guidance,
+        guidance_2,
+        negative_prompt,
     )
-    recipe = recipe.with_options(test_prompts=prompts, compile=compiles)
+    recipe = recipe.with_options(test_prompts=prompts, compile=compiles, lora=lora, image=image)
     dimensions = dimension or list(DIMENSIONS if vbench else ())
-    options = {"backend": backend, "int8_qk": int8_qk, "allow_other_weights": allow_other_weights}
-    Evaluation(recipe, found, expanded(out), seed, lpips, vbench_env, dimensions, options).run(device, force, json)
+    options = {"backend": backend, "int8_qk": int8_qk, "allow_other_weights": allow_other_weights, "density": density}
+    Evaluation(recipe, found, expanded(out), seed, lpips, vbench_env, dimensions, options, target_psnr).run(
+        device, force, json
+    )
 
 
 @app.command()
@@ -229,7 +265,7 @@ def bench(
     shape: Annotated[
         list[str] | None, Option(help="wan-1.3b, z-image, z-image-1024, wan-14b or small-wan; repeatable.")
     ] = None,
-    part: Annotated[Literal["all", "operator", "transformer"], Option(help="What to time.")] = "all",
+    part: Annotated[Literal["all", "operator", "selection", "transformer"], Option(help="What to time.")] = "all",
     density: Annotated[list[float] | None, Option(help="Repeatable. Default: 0.3.")] = None,
     preset: Preset = None,
     block_size: BlockSize = None,

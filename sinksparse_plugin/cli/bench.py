@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from sinksparse_plugin.cli.timing.operator import OperatorTiming, time_operator
+from sinksparse_plugin.cli.timing.selection import SelectionTiming, time_selection
 from sinksparse_plugin.cli.timing.shapes import SHAPES
 from sinksparse_plugin.cli.timing.transformer import TransformerTiming, time_transformer
 from sinksparse_plugin.settings import Settings
@@ -52,13 +53,14 @@ def run_bench(
     whole_call = partial(measure, time_transformer, compiles=compiles and can_compile(device))
     parts = {
         "operator": Part("The operator", cases, partial(measure, time_operator), _operator_row),
+        "selection": Part("The operator with no masks", cases, partial(measure, time_selection), _selection_row),
         "transformer": Part("One transformer call, with random weights", cases, whole_call, _transformer_row),
     }
     context = {"device": describe(device), "settings": settings.model_dump()}
     run_parts(parts, part, f"{describe(device)}; {settings}", context, as_json)
 
 
-def _common_cells(timing: OperatorTiming | TransformerTiming) -> dict[str, str]:
+def _common_cells(timing: OperatorTiming | SelectionTiming | TransformerTiming) -> dict[str, str]:
     numbers = {"density": f"{timing.density:.3f}", "error": f"{timing.relative_error:.0e}"}
     return {"shape": timing.shape, "back end": timing.backend, **numbers}
 
@@ -67,6 +69,13 @@ def _operator_row(timing: OperatorTiming) -> dict[str, str]:
     times = {f"{name} ms": f"{time:.2f}" for name, time in timing.milliseconds.items()}
     ratios = {f"{name}, speed-up": f"{ratio:.2f}×" for name, ratio in timing.speed_ups.items()}
     return {**_common_cells(timing), **times, **ratios, "TFLOP/s": f"{timing.teraflops:.3g}"}
+
+
+def _selection_row(timing: SelectionTiming) -> dict[str, str]:
+    return _common_cells(timing) | {
+        "ms": lines(timing.milliseconds, "{:.2f}"),
+        "speed-up": lines(timing.speed_ups, "{:.2f}×"),
+    }
 
 
 def _transformer_row(timing: TransformerTiming) -> dict[str, str]:

@@ -10,7 +10,7 @@ from sinksparse_plugin.calibration.statistics_file import StatisticsHeader
 from sinksparse_plugin.cli.pipeline import Generator
 from sinksparse_plugin.cli.processes import Processes
 from sinksparse_plugin.cli.recipe import Recipe
-from sinksparse_plugin.cli.validation import Validator
+from sinksparse_plugin.cli.validation import Validator, lowest_density
 from sinksparse_plugin.integrations.diffusers.calibration import Calibration
 from sinksparse_plugin.masks.calibrated import Masks
 from sinksparse_plugin.masks.header import MasksHeader, Provenance
@@ -24,8 +24,6 @@ from sparseattn_core.outputs import prepare_output, scratch_folder
 from sparseattn_core.paths import expanded
 from sparseattn_core.prompts import load_prompts
 
-_DENSITY_STEPS = 32  # A target is searched for among the multiples of 1/32, in five tries.
-
 
 def run_calibration(
     recipe: Recipe, out: Path, statistics: Path | None, device: str | None, backend: Backend, add: bool, force: bool
@@ -34,7 +32,7 @@ def run_calibration(
     settings, prompts = Settings.from_preset(**recipe.method), load_prompts(recipe.prompts)
     held_out = _held_out_prompts(recipe, prompts)
     # No two generations share their noise.
-    seeds, generation = list(range(len(prompts) * recipe.seeds)), recipe.generation.keywords()
+    seeds, generation = list(range(len(prompts) * recipe.seeds)), recipe.inputs()
     provenance = Provenance(
         model=recipe.model, prompts=prompts, seeds=seeds, generation=generation, scheduler=recipe.scheduler
     )
@@ -165,17 +163,12 @@ def _checked_masks(
         masks.header = masks.header.model_copy(update={"validation": validation})
         return masks
 
-    return checked(recipe.density) if recipe.target_psnr is None else _sparsest_reaching(recipe.target_psnr, checked)
+    if recipe.target_psnr is None:
+        return checked(recipe.density)
+    tried: dict[float, Masks] = {}
 
+    def psnr_at(density: float) -> float:
+        validation = tried.setdefault(density, checked(density)).header.validation
+        return validation.psnr if validation else 0
 
-def _sparsest_reaching(target: float, checked: Callable[[float], Masks]) -> Masks:
-    failing, reaching, best = 0, _DENSITY_STEPS + 1, None
-    while reaching - failing > 1:
-        middle = (failing + reaching) // 2
-        masks = checked(middle / _DENSITY_STEPS)
-        psnr = masks.header.validation.psnr if masks.header.validation else 0
-        say(f"Density {masks.density:.3f} gives {psnr:.1f} dB.")
-        failing, reaching, best = (failing, middle, masks) if psnr >= target else (middle, reaching, best)
-    if best is None:
-        raise InputError(f"No density reaches {target} dB. Lower the target: the statistics are kept for that run.")
-    return best
+    return tried[lowest_density(recipe.target_psnr, psnr_at, "the statistics are kept for that run")]

@@ -1,6 +1,7 @@
 """`sinksparse evaluate`."""
 
 import json
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import mean
@@ -17,6 +18,7 @@ from sinksparse_plugin.cli.evaluation.page import render_page
 from sinksparse_plugin.cli.media import save_frames
 from sinksparse_plugin.cli.pipeline import Generator
 from sinksparse_plugin.cli.recipe import Recipe
+from sinksparse_plugin.cli.validation import Validator, lowest_density
 from sinksparse_plugin.integrations.diffusers.api import apply
 from sinksparse_plugin.integrations.diffusers.inference import load_processors
 from sinksparse_plugin.masks.calibrated import Masks
@@ -35,13 +37,14 @@ NOISE_FLOOR_BACKENDS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 @dataclass(frozen=True)
 class Evaluation:
     recipe: Recipe
-    masks: Masks
+    masks: Masks | None
     folder: Path
     first_seed: int
     with_lpips: bool
     vbench_environment: Path
     vbench_dimensions: list[str]
     options: dict[str, Any]  # For `apply`.
+    target_psnr: float | None
 
     def run(self, device_name: str | None, force: bool, as_json: bool) -> None:
         prompts, device = load_prompts(self.recipe.test_prompts), choose_device(device_name)
@@ -56,6 +59,12 @@ class Evaluation:
         if python and not generator.has_frames:
             raise InputError("VBench scores videos, and this makes images. Leave --vbench out.")
         with progress_bars() as bars:
+            if self.target_psnr is not None:
+                seeds = list(range(self.first_seed, self.first_seed + len(prompts)))
+                validator = Validator(generator, prompts, seeds, self.options["backend"], bars)
+                self.options["density"] = lowest_density(
+                    self.target_psnr, lambda x: validator.check(None, x).psnr, file=sys.stderr
+                )
             results = self._compare(generator, prompts, metrics, force, bars)
             self._write(results, *files)  # Before VBench, which may take long.
             if python:
@@ -102,7 +111,9 @@ class Evaluation:
                 stills = frames["pair"][sorted({0, len(frames["pair"]) // 2, len(frames["pair"]) - 1})]
                 save_frames(np.concatenate(stills)[None], self.folder / files[n]["stills"], self.recipe.fps)
             sample = {"prompt": prompt, "seed": seed, "scores": scores, "seconds": seconds, "files": files[n]}
-            samples.append(sample | {"was_calibrated_on": prompt in self.masks.header.provenance.prompts})
+            samples.append(
+                sample | {"was_calibrated_on": bool(self.masks and prompt in self.masks.header.provenance.prompts)}
+            )
         report, (dense_seconds, sparse_seconds) = (
             sparse.report(),
             (sum(s["seconds"][side] for s in samples) for side in _SIDES),
@@ -110,10 +121,11 @@ class Evaluation:
         return {
             "model": self.recipe.model,
             "device": describe(generator.device),
-            "settings": self.masks.settings.model_dump() | given(int8_qk=self.options["int8_qk"]),
+            "settings": (self.masks.settings.model_dump() if self.masks else {"selection": "at run time"})
+            | given(int8_qk=self.options["int8_qk"]),
             "generation": generator.settings(),
             "scheduler": generator.scheduler_settings(),
-            **{key: getattr(report, key) for key in ("density", "backend", "dense_reasons")},
+            **{key: getattr(report, key) for key in ("density", "error", "backend", "dense_reasons")},
             "speed_up": dense_seconds / sparse_seconds,
             "mean": {name: mean(sample["scores"][name] for sample in samples) for name in metrics},
             "noise_floor": noise_floor,

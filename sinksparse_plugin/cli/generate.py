@@ -14,29 +14,34 @@ from sparseattn_core.cli import progress_bars, say
 from sparseattn_core.devices import choose_device
 from sparseattn_core.errors import InputError
 from sparseattn_core.outputs import prepare_output, require_suffix
+from sparseattn_core.schema import require_share
 from sparseattn_core.text import require_unicode
 
 
-def find_masks(source: str | None, model: str | None, config: str | None) -> Masks:
+def find_masks(source: str | None, model: str | None, config: str | None, density: float | None = None) -> Masks | None:
+    """The file's, or an embedded model's own unless a density is given. With None, blocks are selected at run time."""
+    if density is not None:
+        require_share("density", density)
+        if source is not None:
+            raise InputError("Masks have their own density. Give --masks or --density, not both.")
     if source is not None:
         return Masks.load(source)
     recipe = Recipe.choose(model, config, "sinksparse")
-    if recipe.model in SMALL_MODELS:
+    if density is None and recipe.model in SMALL_MODELS:
         return Masks.load(bundled_folder("calibration_masks") / f"{recipe.model}.safetensors")
-    raise InputError("Give --masks with a file from `sinksparse calibrate`.")
+    return None
 
 
 def run_generation(
     recipe: Recipe,
-    masks: Masks | None,
     prompt: str,
     seed: int,
     out: Path,
-    options: dict[str, Any],
+    options: dict[str, Any] | None,
     device_name: str | None,
     force: bool,
 ) -> None:
-    """`options` are for `apply`."""
+    """`options` are for `apply`. With None the generation is dense."""
     require_unicode(prompt, "The prompt")
     require_unicode(recipe.generation.negative_prompt or "", "The negative prompt")
     require_suffix(out, VIDEO_SUFFIXES + IMAGE_SUFFIXES)
@@ -45,7 +50,7 @@ def run_generation(
     generator = Generator(recipe, device)
     require_suffix(out, VIDEO_SUFFIXES if generator.has_frames else IMAGE_SUFFIXES)
     generator.compile()
-    run = masks and apply(generator.pipe, masks, **options)
+    run = None if options is None else apply(generator.pipe, **options)
     with progress_bars() as bars:
         frames, seconds = generator.timed_frames(prompt, seed, bars, "Generating")
     save_frames(frames, out, recipe.fps)

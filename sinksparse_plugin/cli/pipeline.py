@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import torch.compiler.config
 import transformers
+from PIL import Image
 from rich.progress import Progress
 from safetensors import SafetensorError
 
@@ -17,6 +18,7 @@ from sinksparse_plugin.small_models import SMALL_MODELS
 from sparseattn_core.backends import can_compile
 from sparseattn_core.devices import choose_dtype, timed
 from sparseattn_core.errors import InputError
+from sparseattn_core.paths import expanded
 from sparseattn_core.recipes import given
 
 
@@ -25,19 +27,22 @@ class Generator:
 
     def __init__(self, recipe: Recipe, device: torch.device) -> None:
         self.recipe, self.device = recipe, device
+        self._inputs = {} if recipe.image is None else {"image": _load_image(recipe.image)}
         self.pipe = _load_pipeline(recipe, device)
         self._parameters = inspect.signature(self.pipe.__call__).parameters
         self._makes_video = "num_frames" in self._parameters
         self.has_frames = self._makes_video and recipe.generation.num_frames != 1
-        if unknown := sorted(recipe.generation.keywords().keys() - self._parameters.keys()):
+        if unknown := sorted((recipe.generation.keywords() | self._inputs).keys() - self._parameters.keys()):
             raise InputError(f"{type(self.pipe).__name__} takes no {unknown[0]}. Leave it out.")
+        if not self._inputs and getattr(self._parameters.get("image"), "default", None) is inspect.Parameter.empty:
+            raise InputError(f"{type(self.pipe).__name__} starts from a picture. Give --image.")
 
     def settings(self) -> dict[str, Any]:
         """The generation's keywords as they are used, with the pipeline's defaults filled in."""
         defaults = {
             name: parameter.default for name, parameter in self._parameters.items() if name in Generation.model_fields
         }
-        return given(**defaults) | self.recipe.generation.keywords()
+        return given(**defaults) | self.recipe.inputs()
 
     def scheduler_settings(self) -> dict[str, Any]:
         settings = {name: value for name, value in self.pipe.scheduler.config.items() if not name.startswith("_")}
@@ -66,7 +71,7 @@ class Generator:
         return output[0] if self._makes_video else output, seconds
 
     def run(self, prompt: str, seed: int, bars: Progress, label: str, **overrides: Any) -> Any:
-        keywords = {**self.recipe.generation.keywords(), **overrides}
+        keywords = {**self.recipe.generation.keywords(), **self._inputs, **overrides}
         steps = keywords.get("num_inference_steps", self._parameters["num_inference_steps"].default)
         bar = bars.add_task(label, total=steps)
 
@@ -88,6 +93,26 @@ class Generator:
             bars.remove_task(bar)
 
 
+def _load_image(path: str) -> Image.Image:
+    try:
+        with Image.open(expanded(path)) as image:
+            return diffusers.utils.load_image(image)  # It turns a photograph upright, and makes it RGB.
+    except (OSError, Image.DecompressionBombError) as error:
+        raise InputError(f"Can't read {path} as a picture: {error}") from None
+
+
+def _load_lora(pipe: Any, source: str) -> None:
+    path = expanded(source)
+    try:
+        pipe.load_lora_weights(
+            str(path.parent) if path.is_file() else source, weight_name=path.name if path.is_file() else None
+        )
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        raise InputError(f"Can't load {source} as a LoRA for this model: {error}") from None
+    if not pipe.get_active_adapters():  # diffusers only warns when none of the file's keys matches.
+        raise InputError(f"{source} has no LoRA weights for this model.")
+
+
 def _load_pipeline(recipe: Recipe, device: torch.device) -> Any:
     if recipe.model in SMALL_MODELS:  # It loads at once, so progress bars would only be noise.
         diffusers.utils.logging.disable_progress_bar()
@@ -100,6 +125,8 @@ def _load_pipeline(recipe: Recipe, device: torch.device) -> Any:
     except (OSError, ValueError, SafetensorError) as error:
         raise InputError(f"Can't load {recipe.model} as a diffusers pipeline: {error}") from None
     adapted_transformers(pipe)
+    if recipe.lora is not None:
+        _load_lora(pipe, recipe.lora)
     if unknown := sorted(recipe.scheduler.keys() - pipe.scheduler.config.keys()):
         raise InputError(f"{type(pipe.scheduler).__name__} has no setting {unknown[0]!r}. Mend the recipe.")
     for name, value in recipe.scheduler.items():

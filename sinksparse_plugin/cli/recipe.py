@@ -29,8 +29,10 @@ class Generation(Schema):
 
 
 class Recipe(BaseRecipe):
-    path_keys = ("model", "prompts", "test_prompts")
+    path_keys = ("model", "lora", "image", "prompts", "test_prompts")
 
+    lora: str | None = None
+    image: str | None = None
     prompts: str = "scenes"
     test_prompts: str = "scenes-test"
     checks: NonNegativeInt = 2
@@ -50,6 +52,10 @@ class Recipe(BaseRecipe):
         if sum(value is not None for value in (self.density, self.tau, self.target_psnr)) > 1:
             raise ValueError("give only one of density, tau and target_psnr")
         return self
+
+    def inputs(self) -> dict[str, Any]:
+        """All that is given of a generation, but for its prompt and seed."""
+        return self.generation.keywords() | given(lora=self.lora, image=self.image)
 
     def with_generation(self, **keywords: Any) -> Self:
         """Command-line options override the recipe. Those left out are None."""

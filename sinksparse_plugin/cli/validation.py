@@ -1,7 +1,9 @@
-"""Checking masks on prompts that they were not calibrated on."""
+"""Checking sparse generations against dense ones, on prompts that no masks were calibrated on."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import mean
+from typing import TextIO
 
 import numpy as np
 from rich.progress import Progress
@@ -12,7 +14,11 @@ from sinksparse_plugin.integrations.diffusers.api import apply
 from sinksparse_plugin.masks.calibrated import Masks
 from sinksparse_plugin.masks.header import Validation
 from sparseattn_core.backends import Backend
+from sparseattn_core.cli import say
 from sparseattn_core.devices import describe
+from sparseattn_core.errors import InputError
+
+_DENSITY_STEPS = 32  # A target is searched for among the multiples of 1/32, in five tries.
 
 
 @dataclass
@@ -34,9 +40,10 @@ class Validator:
         pairs = zip(self.prompts, self.seeds, strict=True)
         return [self.generator.timed_frames(prompt, seed, self.bars, label) for prompt, seed in pairs]
 
-    def check(self, masks: Masks) -> Validation:
-        with apply(self.generator.pipe, masks, backend=self.backend) as run:
-            sparse = self._generate(f"Checking: density {masks.density:.2f}")
+    def check(self, masks: Masks | None, density: float | None = None) -> Validation:
+        """With masks, or with blocks that are selected at a density."""
+        with apply(self.generator.pipe, masks, density=density, backend=self.backend) as run:
+            sparse = self._generate(f"Checking: density {masks.density if masks else density:.2f}")
         return Validation(
             prompts=self.prompts,
             seeds=self.seeds,
@@ -45,3 +52,17 @@ class Validator:
             device=describe(self.generator.device),
             backend=run.report().backend,
         )
+
+
+def lowest_density(
+    target: float, psnr_at: Callable[[float], float], remark: str = "", file: TextIO | None = None
+) -> float:
+    failing, reaching = 0, _DENSITY_STEPS + 1
+    while reaching - failing > 1:
+        middle = (failing + reaching) // 2
+        found = psnr_at(middle / _DENSITY_STEPS)
+        say(f"Density {middle / _DENSITY_STEPS:.3f} gives {found:.1f} dB.", file)
+        failing, reaching = (failing, middle) if found >= target else (middle, reaching)
+    if reaching > _DENSITY_STEPS:
+        raise InputError(f"No density reaches {target} dB. Lower the target{remark and ': ' + remark}.")
+    return reaching / _DENSITY_STEPS

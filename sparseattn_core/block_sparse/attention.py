@@ -1,6 +1,6 @@
 """Hybrid attention: the kept blocks exactly, and pooled groups for the rest."""
 
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -91,7 +91,8 @@ def attend(
     key_mask: Tensor | None,
     backend: Backend,
     places: Tensor | None = None,
-    pooled: Any = None,
+    pooled: tuple[Tensor, ...] | None = None,
+    scale: float | None = None,
 ) -> Tensor:
     """On checked inputs: (batch, tokens, heads, head dim), with the tokens at their `places`.
 
@@ -103,7 +104,20 @@ def attend(
         k, centre = without_padding(k, key_mask) if pattern.int8_qk else (k, None)
         sizes = pattern.model_dump(include={"block_size", "group_size", "compensation"})
         return hybrid_attention_triton(
-            q, k, v, mask.bits, mask.schedule, exact_tokens, key_mask, places, centre, pooled, **sizes
+            q,
+            k,
+            v,
+            mask.bits,
+            mask.schedule,
+            exact_tokens,
+            key_mask,
+            places,
+            centre,
+            pooled,
+            scale=scale,
+            references=mask.references,
+            **sizes,
         )
+    q = q if scale is None else q * (scale * q.shape[3] ** 0.5)
     out = hybrid_attention_torch(q, k, v, mask.unpacked(), pattern, exact_tokens, key_mask).transpose(1, 2).to(q.dtype)
     return out if places is None else out.new_empty(out.shape).index_copy_(1, places, out)

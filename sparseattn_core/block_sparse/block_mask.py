@@ -12,10 +12,14 @@ _HASTE = 2  # A row starts at least so many times its own duration before the en
 
 
 class BlockMask:
-    """`bits` is uint8 (1 or batch, heads, blocks, bytes)."""
+    """`bits` is uint8 (1 or batch, heads, blocks, bytes).
 
-    def __init__(self, bits: Tensor) -> None:
-        self.bits = bits.contiguous()
+    `counts` has each row's number of kept blocks, if that is known. `references` (int32) has for each row a block whose
+    logits are among its largest. Without it the diagonal is taken for that, and a bad guess costs only time.
+    """
+
+    def __init__(self, bits: Tensor, counts: Tensor | None = None, references: Tensor | None = None) -> None:
+        self.bits, self._counts, self.references = bits.contiguous(), counts, references
 
     def unpacked(self) -> Tensor:
         return unpack_bits(self.bits, self.bits.shape[2])
@@ -27,7 +31,8 @@ class BlockMask:
         Head by head keeps a head's keys in the L2 cache, but a long row that starts late leaves the GPU idle while it
         ends. So a row goes earlier than its head only if it must, and near the end the longest rows come first.
         """
-        lengths = self.unpacked().sum(-1).flatten() + _FIXED_COST * self.bits.shape[2]
+        counts = self.unpacked().sum(-1) if self._counts is None else self._counts
+        lengths = counts.flatten() + _FIXED_COST * self.bits.shape[2]
         at_once = 2 * torch.cuda.get_device_properties(lengths.device).multi_processor_count if lengths.is_cuda else 1
         ends = lengths.cumsum(0) / at_once
         return torch.minimum(ends, ends[-1] - _HASTE * lengths).argsort(stable=True).int()

@@ -100,14 +100,14 @@ def test_a_score_predicts_how_far_the_residual_stream_moves_when_its_block_is_le
     assert scores[1, 2, 7].item() == pytest.approx(moved.item(), rel=0.2)
 
 
-def test_each_phase_has_its_own_density_and_a_far_noise_level_runs_dense():
+def test_each_phase_has_its_own_density_and_a_far_noise_level_has_the_mean():
     model = Wan.model()
     with sinksparse.Calibration(model, block_size=16, phase_weights=[3, 1]) as calibration:
         for timestep in (1000, 800):
             Wan.call(model, timestep=timestep)
     masks = calibration.masks(density=0.4)
     assert masks.density == pytest.approx(0.4, abs=0.01)
-    for timestep, density in ((950, 0.6), (700, 0.2), (100, 1.0)):
+    for timestep, density in ((950, 0.6), (700, 0.2), (100, 0.4)):
         with sinksparse.apply(model, masks) as run:
             Wan.call(model, timestep=timestep)
         assert run.report().density == pytest.approx(density, abs=0.01)

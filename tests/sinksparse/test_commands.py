@@ -8,6 +8,7 @@ from pathlib import Path
 from unittest import mock
 
 import imageio.v3 as imageio
+import peft
 import pytest
 from diffusers import WanPipeline, ZImagePipeline
 from PIL import Image
@@ -69,7 +70,7 @@ def test_a_size_is_added_to_a_file_with_its_settings_and_replaced_only_by_force(
         (["calibrate", "--model", "nowhere", "--out", "empty.txt"], "--force"),
         (["calibrate", "--config", "misspelt.yaml", "--out", "m"], "unknown key 'generation.hight'"),
         (["calibrate", "--model", ".", "--out", "m"], "Can't load"),
-        (["generate", "--model", "nowhere", "--prompt", "x", "--out", "x.mp4"], "--masks"),
+        (["generate", *SMALL, "--masks", "x", "--density", 0.2, "--prompt", "x", "--out", "x.mp4"], "not both"),
         (["generate", *SMALL, "--prompt", "x", "--out", "x.avi", "--dense"], "must end in"),
         (["generate", *SMALL, "--prompt", "x", "--out", "x.mp4", "--masks", "\x1b[2J[/bold]"], r"\x1b[2J[/bold]"),
         (["calibrate", *SMALL, "--prompts", "one.txt", "--out", "one.txt", "--force"], "an input too"),
@@ -198,3 +199,53 @@ def test_a_write_that_runs_out_of_room_is_an_error_and_leaves_only_the_old_file(
     run = subprocess.run([sys.executable, "-c", _WITH_NO_ROOM, tmp_path], capture_output=True, text=True, check=True)
     assert run.stdout.splitlines() == [f"Can't {name}" for name in names]
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == dict.fromkeys(names, "old")
+
+
+def frames_of(tmp_path, *options):
+    out = tmp_path / f"{len(list(tmp_path.iterdir()))}.gif"
+    assert run_command(main, "generate", "--prompt", "a cat", "--device", "cpu", "--out", out, *options) == 0
+    return imageio.imread(out)
+
+
+def test_generate_and_evaluate_select_blocks_at_a_density_or_for_a_target(tmp_path, capsys):
+    size = [*SMALL, "--height", 128, "--width", 192, "--frames", 17]
+    frames_of(tmp_path, *size, "--density", 0.25)
+    assert "12 sparse: blocks were selected at run time" in capsys.readouterr().out
+    (prompts := tmp_path / "prompts.txt").write_text("a cat\n")
+    options = ["--prompts", prompts, "--out", tmp_path / "results", "--device", "cpu", "--json"]
+    assert run_command(main, "evaluate", *size, *options, "--target-psnr", 45) == 0
+    out, err = capsys.readouterr()
+    tries = {
+        round(32 * float(density)): float(psnr) for density, psnr in re.findall(r"Density (\S+) gives (\S+) dB", err)
+    }
+    results = json.loads(out)
+    assert results["mean"]["psnr"] >= 45 >= tries[round(32 * results["density"]) - 1]
+
+
+def test_a_lora_and_a_picture_reach_the_pipeline_and_the_masks_record_them(tmp_path, capsys):
+    pipe, _ = wan("image")
+    pipe.save_pretrained(tmp_path / "model")
+    pipe.transformer.add_adapter(peft.LoraConfig(target_modules=["to_v"], init_lora_weights=False))
+    pipe.save_lora_weights(tmp_path / "lora", peft.get_peft_model_state_dict(pipe.transformer))
+    lora, model = next((tmp_path / "lora").iterdir()), ["--model", tmp_path / "model", "--steps", 2, "--guidance", 1]
+    model += ["--height", 48, "--width", 80, "--frames", 5]
+    for colour in ("red", "blue"):
+        Image.new("RGB", (80, 48), colour).save(tmp_path / f"{colour}.png")
+    red, blue = (["--image", tmp_path / f"{colour}.png"] for colour in ("red", "blue"))
+    plain = frames_of(tmp_path, *model, *red)
+    assert (frames_of(tmp_path, *model, *red) == plain).all()
+    assert (frames_of(tmp_path, *model, *blue) != plain).any()
+    assert (frames_of(tmp_path, *model, *red, "--lora", lora) != plain).any()
+
+    (prompts := tmp_path / "prompts.txt").write_text("a cat\n")
+    options = ["--lora", lora, "--prompts", prompts, "--checks", 0, "--block-size", 8, "--out", tmp_path / "masks"]
+    assert run_command(main, "calibrate", *model, *red, *options) == 0
+    assert sinksparse.Masks.load(tmp_path / "masks").header.provenance.generation["lora"] == str(lora)
+    for options, message in (
+        ([], "Give --image"),
+        (["--image", prompts], "as a picture"),
+        ([*red, "--lora", prompts], "as a LoRA"),
+    ):
+        capsys.readouterr()
+        assert run_command(main, "generate", *model, *options, "--prompt", "a cat", "--out", tmp_path / "x.gif") != 0
+        assert message in capsys.readouterr().err

@@ -5,6 +5,7 @@ import torch
 
 from sinksparse_plugin.attention.layer import attend_projections
 from sinksparse_plugin.attention.projections import Projections
+from sinksparse_plugin.selection.attention import attend_selected
 from sparseattn_core.block_sparse.attention import attend
 from sparseattn_core.block_sparse.block_mask import BlockMask
 from sparseattn_core.block_sparse.pattern import Pattern
@@ -35,6 +36,8 @@ def launch_all(capability):
         attend_projections(given, torch.arange(1000), mask, pattern, 40, valid_mask[:, -40:], "triton")
         others = pattern.model_copy(update={"compensation": "paper", "int8_qk": True})
         attend(*[q.half()] * 3, mask, others, 0, valid_mask, "triton")
+        with mock.patch("torch.Tensor.new_empty", torch.Tensor.new_zeros):  # No kernel runs to fill them.
+            attend_selected(q, q, q, 0.3, pattern, 40, valid_mask[:, -40:], "triton")
     mass.block_sums_triton(q, q, valid_mask, 128, 1000)
     error.block_error_triton(q[:, :, :128], q, q, torch.empty(1, 128), valid_mask, 1000, 128, 32, True, 4.0)
 
@@ -48,5 +51,18 @@ def test_the_kernels_compile_use_tensor_cores_and_fit_shared_memory_at_every_til
     assert {kernel.name for kernel in kernels} == expected
     for kernel in kernels:
         assert kernel.shared_bytes <= SHARED_BYTES[capability], kernel
-        has_products = kernel.name.endswith(("attention_kernel", "mass_kernel", "error_kernel"))
-        assert kernel.products == (("wgmma" if capability == 90 else "mma") if has_products else None), kernel
+        has_products = kernel.name.endswith(
+            (
+                "attention_kernel",
+                "mass_kernel",
+                "error_kernel",
+                "queries_kernel",
+                "score_kernel",
+                "anchors_kernel",
+                "features_kernel",
+                "sample_kernel",
+                "halve_kernel",
+            )
+        )
+        is_wide = capability == 90 and kernel.name != "_halve_kernel"  # Hopper's own products need four warps.
+        assert kernel.products == (("wgmma" if is_wide else "mma") if has_products else None), kernel

@@ -85,17 +85,15 @@ def test_a_pipeline_goes_from_the_gpu_to_the_host_and_back_in_float16(resident):
 
 
 @pytest.mark.parametrize("how", ["compiled", "model"])
-def test_with_no_masks_the_first_generations_make_them(tmp_path, how):
+def test_with_no_masks_the_first_generation_is_sparse(how):
     pipe = small_wan()
     place(pipe, "to" if how == "compiled" else how)
     dense = latents(pipe)
     if how == "compiled":
         pipe.transformer.compile_repeated_blocks(fullgraph=True)
-    with sinksparse.apply(pipe, cache_dir=tmp_path, density=0.5) as run:
-        first, *_, last = (latents(pipe, prompt) for prompt in [*PROMPTS, "a cat"])
-    assert torch.equal(first, dense)
-    assert 0 < error(last, dense) < 0.3
-    assert (run.report().backend, run.report().sparse_calls, run.report().dense_calls) == ("triton", 30, 120)
+    with sinksparse.apply(pipe, density=0.5, block_size=64) as run:
+        assert 0 < error(latents(pipe), dense) < 0.1
+    assert (run.report().backend, run.report().sparse_calls, run.report().dense_calls) == ("triton", 30, 0)
 
 
 @needs_large_gpu

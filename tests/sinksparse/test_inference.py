@@ -99,10 +99,10 @@ def test_the_z_image_pipeline_takes_processors_and_leaves_the_dict_intact():
     assert (sparse.report().sparse_calls, sparse.report().dense_calls) == (2 * 3 * ZImage.sparse_layers, 0)
 
 
-def test_a_transposed_grid_runs_dense_with_one_warning():
-    model = Wan.model()
+def test_a_transposed_grid_runs_dense_with_one_warning_under_paper():
+    masks = calibrated(Wan, model := Wan.model(), preset="paper")
     stock = Wan.call(model, 10, 7)
-    with sinksparse.apply(model, calibrated(Wan, model)) as run, pytest.warns(UserWarning, match="calibrate") as seen:
+    with sinksparse.apply(model, masks) as run, pytest.warns(UserWarning, match="calibrate") as seen:
         outputs = [Wan.call(model, 10, 7) for _ in range(2)]
     assert torch.equal(outputs[1], stock)
     assert len(seen) == 1

@@ -1,6 +1,7 @@
 """Two CPU processes stand in for two GPUs."""
 
 import copy
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -34,6 +35,9 @@ def check_context_parallelism():
         assert run.report().sparse_calls == 2
         with torch.compiler.set_stance("force_eager"):
             assert error(Wan.call(model), Wan.call(alone)) < 1e-5
+    selecting = partial(sinksparse.apply, density=0.3, block_size=16)
+    with torch.compiler.set_stance("force_eager"), selecting(alone), selecting(model):
+        assert error(Wan.call(model), Wan.call(alone)) < 1e-5
     with pytest.raises(ValueError, match="Calibration can't run under context parallelism"):
         calibrated(Wan, model)
 

@@ -186,9 +186,9 @@ def test_a_pipeline_that_is_dropped_while_sparse_is_freed():
 
 
 @pytest.mark.parametrize("has_masks", [True, False])
-def test_an_expert_that_is_dropped_while_sparse_is_freed(tmp_path, has_masks):
+def test_an_expert_that_is_dropped_while_sparse_is_freed(has_masks):
     pipe, generate = wan("two experts")
-    options = {"masks": calibrated_masks(pipe, generate, 0.3)[0]} if has_masks else {"cache_dir": tmp_path}
+    options = {"masks": calibrated_masks(pipe, generate, 0.3)[0]} if has_masks else {"density": 0.3, "block_size": 8}
     with sinksparse.apply(pipe, **options):
         generate(num_inference_steps=5)
         alive, pipe.transformer = weakref.ref(pipe.transformer), None
@@ -219,7 +219,7 @@ def test_threads_that_share_a_transformer_each_have_their_own_grids_masks(compil
     if compiles:
         torch.compiler.reset()
         model.compile_repeated_blocks(fullgraph=True, backend="aot_eager")
-    with sinksparse.apply(model, calibration.masks(0.3)), pytest.warns(UserWarning, match="token grid"):  # noqa: PT031
+    with sinksparse.apply(model, calibration.masks(0.3)):
         alone = [Wan.call(model, *grid) for grid in grids]
         model.patch_embedding.register_forward_pre_hook(wait_for_the_others)
         with ThreadPoolExecutor(3) as threads:
@@ -257,7 +257,7 @@ def test_processors_that_were_removed_and_set_on_the_transformer_alone_say_so():
         generate()
 
 
-def test_a_pickle_and_a_copy_go_on_as_the_original_does(tmp_path):
+def test_a_pickle_and_a_copy_go_on_as_the_original_does():
     (pipe, generate), model = wan(), Wan.model()
     with sinksparse.apply(model, calibrated(Wan, model)):
         assert torch.equal(Wan.call(pickle.loads(pickle.dumps(model))), Wan.call(model))
@@ -266,8 +266,7 @@ def test_a_pickle_and_a_copy_go_on_as_the_original_does(tmp_path):
         size = {"height": 48, "width": 80, "num_frames": 9, "num_inference_steps": 7, "output_type": "latent"}
         return own("a cat", generator=torch.Generator().manual_seed(0), **size).frames
 
-    stock = latents(pipe)
-    with sinksparse.apply(pipe, cache_dir=tmp_path):
-        assert torch.equal(latents(pickle.loads(pickle.dumps(pipe))), stock)
+    with sinksparse.apply(pipe, density=0.3, block_size=8):
+        assert torch.equal(latents(pickle.loads(pickle.dumps(pipe))), latents(pipe))
     with sinksparse.apply(pipe, *calibrated_masks(pipe, generate, 0.3), dense_first_steps=1):
         assert torch.equal(latents(copy.deepcopy(pipe)), latents(pipe))

@@ -23,7 +23,7 @@ def test_one_graph_serves_every_layer_phase_and_run_and_another_every_dense_call
         stock, *_ = [Wan.call(model, timestep=timestep) for timestep in timesteps]
     masks = calibration.masks()
     with sinksparse.apply(model, masks):
-        expected = [Wan.call(model, timestep=timestep) for timestep in (*timesteps, 100)]
+        expected = [Wan.call(model, timestep=timestep) for timestep in (*timesteps, 100)]  # No masks cover the last.
     if compiles_first:
         model.compile_repeated_blocks(backend=compiler, fullgraph=True)
         torch.testing.assert_close(Wan.call(model, timestep=900), stock)
@@ -32,10 +32,10 @@ def test_one_graph_serves_every_layer_phase_and_run_and_another_every_dense_call
             if not compiles_first and turn == 0:
                 model.compile_repeated_blocks(backend=compiler, fullgraph=True)
             torch.testing.assert_close([Wan.call(model, timestep=step) for step in (*timesteps, 100)], expected)
-        assert (run.report().sparse_calls, run.report().dense_reasons) == (
-            9,
-            {"there are no masks for this noise level": 3},
-        )
+            with run.paused():
+                torch.testing.assert_close(Wan.call(model, timestep=900), stock)
+        report = run.report()
+        assert (report.sparse_calls, report.selected_calls, report.dense_reasons) == (12, 3, {"the run is paused": 3})
     assert compiler.frame_count == 2 + compiles_first
     torch.testing.assert_close(Wan.call(model, timestep=900), stock)
 

@@ -15,7 +15,8 @@ def plot_masks(masks: Masks, place: int, phase: int, layer: int, head: int) -> F
     """Density by layer and head for each phase of one set, and then one mask."""
     mask_set, densities = masks.header.sets[place], masks.head_densities(place)
     figure = Figure(figsize=(max(2.4 * len(densities) + 1, 9), 12), layout="constrained")
-    top, bottom = map(figure.add_subfigure, figure.add_gridspec(2, height_ratios=[1, 2.4]))
+    grid = figure.add_gridspec(2, height_ratios=[1, 2.4])
+    top, bottom = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
     panels, last = top.subplots(1, len(densities), squeeze=False)[0], bottom.subplots()
     for n, (axes, levels) in enumerate(zip(panels, mask_set.phases, strict=True)):
         image = axes.imshow(densities[n].numpy(), vmin=0, vmax=1, aspect="auto")

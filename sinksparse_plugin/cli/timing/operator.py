@@ -56,9 +56,8 @@ def time_operator(
     backend, _ = choose_backend("auto", q, unsupported_reason=unsupported_block_reason(settings.block_size))
     ready, kept = given.prepared(order), mask.unpacked()
 
-    dense = {"cuDNN": SDPBackend.CUDNN_ATTENTION} if device.type == "cuda" else {}
-    dense["flash"] = SDPBackend.FLASH_ATTENTION
-    contenders: dict[str, Callable[[], Tensor]] = {name: partial(_dense, ready, x) for name, x in dense.items()}
+    dense = dense_contenders(ready)
+    contenders = dict(dense)
 
     def reference(compensation: Any) -> Tensor:
         wide_q, wide_k, wide_v = (x[:, _CHECKED].float() for x in ready)
@@ -85,6 +84,11 @@ def time_operator(
         speed_ups={name: min(map(seconds.__getitem__, dense)) / seconds[name] for name in _OURS},
         teraflops=4 * shape.heads * shape.head_dim * pairs / seconds["ours"] / 1e12,
     )
+
+
+def dense_contenders(ready: tuple[Tensor, Tensor, Tensor]) -> dict[Any, Callable[[], Tensor]]:
+    backends = {"cuDNN": SDPBackend.CUDNN_ATTENTION} if ready[0].is_cuda else {}
+    return {name: partial(_dense, ready, x) for name, x in (backends | {"flash": SDPBackend.FLASH_ATTENTION}).items()}
 
 
 def _dense(ready: tuple[Tensor, Tensor, Tensor], backend: SDPBackend) -> Tensor:

@@ -109,12 +109,18 @@ def time_transformer(
         for found, reference in zip(_with_first_attention(model, work, sparse), expected, strict=True)
     )
     del expected
+    # The `selection` part checks this operator. With random weights no two roundings would select alike.
+    selected = load_processors(model, density=density, block_size=settings.block_size)
+    contenders["no masks"] = partial(call_with, selected)
+    if compiles:
+        contenders["no masks, compiled"] = partial(call_with, selected, "default")
 
     seconds = median_seconds(contenders, device, rounds=3)
-    ratios = {"uncompiled": ("stock", "sparse")}
+    ratios = {"uncompiled": ("stock", "sparse"), "no masks, uncompiled": ("stock", "no masks")}
     if compiles:
         ratios |= {
             "against stock": ("stock", "sparse, compiled"),
+            "no masks, against stock": ("stock", "no masks, compiled"),
             "both compiled": ("stock, compiled", "sparse, compiled"),
         }
     return TransformerTiming(

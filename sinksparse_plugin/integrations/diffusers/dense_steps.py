@@ -1,7 +1,10 @@
-"""Keeping a generation's first and last steps dense, when the options ask for that."""
+"""Steps that the user wants dense: a generation's first and last, and all of a thread's while it is paused."""
 
 import copy
+import threading
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,6 +13,13 @@ from sinksparse_plugin.attention.options import Options
 from sparseattn_core.errors import InputError
 
 _ROUNDING = 0.005  # Of a noise level that has been through bfloat16.
+
+
+class _Pauses(threading.local):
+    depth = 0
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Pauses, ()
 
 
 class DenseSteps:
@@ -21,7 +31,15 @@ class DenseSteps:
             raise InputError("A bare transformer has no steps to keep dense. Give the pipeline.")
         self._pipeline: weakref.ref[Any] | None = weakref.ref(target)  # Or the model's own hooks would keep it alive.
         self._timesteps: torch.Tensor | None = None
-        self._start = 0
+        self._start, self._pauses = 0, _Pauses()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self._pauses.depth += 1
+        try:
+            yield
+        finally:
+            self._pauses.depth -= 1
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_pipeline": None}
@@ -30,9 +48,12 @@ class DenseSteps:
         """It follows the pipeline's copy, if that is being copied too."""
         duplicate, pipeline = copy.copy(self), self._pipeline and memo.get(id(self._pipeline()))
         duplicate._pipeline = self._pipeline if pipeline is None else weakref.ref(pipeline)
+        duplicate._pauses = _Pauses()
         return duplicate
 
     def reason_for_dense(self, noise_level: float) -> str | None:
+        if self._pauses.depth:
+            return "the run is paused"
         if not (self._first or self._last):
             return None
         pipeline = self._pipeline and self._pipeline()

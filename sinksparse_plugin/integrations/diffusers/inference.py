@@ -1,55 +1,68 @@
-"""Processors that run a pipeline or a transformer with calibrated masks."""
+"""Processors that run a pipeline or a transformer sparsely."""
 
-from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from sinksparse_plugin.attention.masks_handler import MasksHandler
 from sinksparse_plugin.attention.options import Options
 from sinksparse_plugin.attention.report import Report, Stats
-from sinksparse_plugin.attention.sparse_handler import SparseHandler
+from sinksparse_plugin.attention.selecting_handler import SelectingHandler
 from sinksparse_plugin.integrations.diffusers.adapters import adapted_transformers
 from sinksparse_plugin.integrations.diffusers.dense_steps import DenseSteps
 from sinksparse_plugin.integrations.diffusers.processors import make_processors
 from sinksparse_plugin.masks.calibrated import Masks
-from sparseattn_core.errors import MismatchError
-
-
-def sparse_handlers(target: Any, masks: Masks, options: Options, stats: Stats) -> Callable[[str], SparseHandler]:
-    """By a transformer's name. Two experts count their steps together."""
-    dense_steps = DenseSteps(target, options)
-
-    def handler_of(transformer: str) -> SparseHandler:
-        model, adapter = adapted_transformers(target)[transformer]
-        return SparseHandler(
-            transformer, len(adapter.layers(model)), masks, options, stats, dense_steps.reason_for_dense
-        )
-
-    return handler_of
+from sparseattn_core.errors import InputError, MismatchError
+from sparseattn_core.recipes import given
 
 
 class Processors(dict[str, Any]):
     """A dict for `set_attn_processor` that can also say what its processors have run."""
 
-    def __init__(self, processors: dict[str, Any], stats: Stats) -> None:
+    def __init__(self, processors: dict[str, Any], stats: Stats, dense_steps: DenseSteps) -> None:
         super().__init__(processors)
-        self.stats = stats
+        self._stats, self._dense_steps = stats, dense_steps
 
     def report(self) -> Report:
-        return self.stats.report()
+        return self._stats.report()
+
+    def paused(self) -> AbstractContextManager[None]:
+        """Inside it, this thread's calls run stock attention."""
+        return self._dense_steps.paused()
 
 
-def load_processors(target: Any, masks: Masks | str | Path, **options: Any) -> Processors:
+def load_processors(target: Any, masks: Masks | str | Path | None = None, **options: Any) -> Processors:
     """Processors for `target.set_attn_processor`.
 
     Args:
-        target: A Wan or Z-Image pipeline, or its bare transformer.
-        masks: A `Masks`, a path, or `hf://owner/repo/file`.
+        target: A Wan or Z-Image pipeline or modular pipeline, or its bare transformer.
+        masks: A `Masks`, a path, or `hf://owner/repo/file`. With none, each call selects its own blocks.
         options: See `Options`.
     """
     parsed, transformers, stats = Options.parse(options, "The options"), adapted_transformers(target), Stats()
-    loaded = masks if isinstance(masks, Masks) else Masks.load(masks)
+    if masks is None and parsed.preset == "paper":
+        raise InputError("The paper preset needs masks. Make them with Calibration(pipe, preset='paper').")
+    if masks is not None and (
+        ignored := given(density=parsed.density, block_size=parsed.block_size, preset=parsed.preset)
+    ):
+        raise InputError(f"Masks have their own {next(iter(ignored))}. Leave it out, or leave the masks out.")
+    loaded, dense_steps = None if masks is None else _masks_for(target, masks, parsed), DenseSteps(target, parsed)
+
+    def handler_of(transformer: str) -> SelectingHandler:
+        model, adapter = transformers[transformer]
+        num_layers, reason_for_dense_step = len(adapter.layers(model)), dense_steps.reason_for_dense
+        if loaded is None:
+            return SelectingHandler(num_layers, parsed, stats, reason_for_dense_step)
+        return MasksHandler(transformer, num_layers, loaded, parsed, stats, reason_for_dense_step)
+
+    return Processors(make_processors(target, handler_of), stats, dense_steps)
+
+
+def _masks_for(target: Any, masks: Masks | str | Path, options: Options) -> Masks:
+    """Loaded, and checked against the model."""
+    loaded, transformers = masks if isinstance(masks, Masks) else Masks.load(masks), adapted_transformers(target)
     if isinstance(target, torch.nn.Module):
         model, adapter = transformers["transformer"]
         loaded = loaded.for_bare_transformer(adapter.fingerprint(model))
@@ -61,5 +74,5 @@ def load_processors(target: Any, masks: Masks | str | Path, **options: Any) -> P
     for name in shared_names:
         model, adapter = transformers[name]
         found, made_with = adapter.fingerprint(model), loaded.header.fingerprints[name]
-        made_with.require_same(found, loaded.source, None if parsed.allow_other_weights else remedy)
-    return Processors(make_processors(target, sparse_handlers(target, loaded, parsed, stats)), stats)
+        made_with.require_same(found, loaded.source, None if options.allow_other_weights else remedy)
+    return loaded

@@ -51,6 +51,11 @@ class Exchange(NamedTuple):
     def gather_heads(self, out: Tensor) -> Tensor:
         return self._swap(out, 1, 2, self.heads)
 
+    def gather_scores(self, scores: Tensor) -> tuple[Tensor, slice]:
+        """Every process gets every head's block scores, so that one threshold serves them all."""
+        copies = scores.expand(1, dist.get_world_size(self.group), *scores.shape)
+        return self.gather_heads(copies)[0, 0], self.local_heads
+
     def _swap(self, x: Tensor, dealt: int, gathered: int, whole: int) -> Tensor:
         """Deal one axis out, and gather another, to the length `whole`."""
         # Not at the top: torch builds without distributed support can't import it.

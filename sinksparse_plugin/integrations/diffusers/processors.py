@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sinksparse_plugin.attention.call import Call
-from sinksparse_plugin.attention.handlers import Attender, Handler, Watcher
+from sinksparse_plugin.attention.handlers import Attender, Handler, Heads, Watcher
 from sinksparse_plugin.attention.projections import Projections
 from sinksparse_plugin.integrations.diffusers import compiling
 from sinksparse_plugin.integrations.diffusers.adapters import adapted_transformers
@@ -25,7 +25,7 @@ from sinksparse_plugin.integrations.diffusers.processor_access import (
 )
 from sinksparse_plugin.integrations.diffusers.tracking import CallTracker
 from sparseattn_core.block_sparse.blocks import needs_gradients
-from sparseattn_core.errors import InputError, UnsupportedError
+from sparseattn_core.errors import UnsupportedError
 from sparseattn_core.tickets import issue_ticket
 
 
@@ -113,9 +113,10 @@ class SinkSparseProcessor:
         assert isinstance(handler, Attender)
         assert isinstance(call, Call)
         if (group := self.shared.tracker.current.group) is None:
-            return handler.attend(self.layer, call, projections, key_mask, slice(None))
+            return handler.attend(self.layer, call, projections, key_mask, Heads())
         exchange = Exchange(group, math.prod(call.grid), projections.v.shape[2])
-        out = handler.attend(self.layer, call, exchange.gather_tokens(projections), key_mask, exchange.local_heads)
+        heads = Heads(exchange.local_heads, exchange.gather_scores)
+        out = handler.attend(self.layer, call, exchange.gather_tokens(projections), key_mask, heads)
         return exchange.gather_heads(out)
 
     def _watch(self, attn: Any, hidden_states: Tensor, context: Any, key_mask: Tensor | None, rope: Any) -> Tensor:
@@ -125,14 +126,9 @@ class SinkSparseProcessor:
         if tracker.current.group is not None:
             raise UnsupportedError("Calibration can't run under context parallelism. Spread its prompts instead.")
         output = self.stock(attn, hidden_states, context, key_mask, rope)
-        try:
-            with torch.no_grad():
-                projections = tracker.adapter.project(attn, hidden_states, rope)
-                handler.watch(self.layer, tracker.current.call, projections, key_mask, output)
-        except (InputError, RuntimeError) as error:
-            if handler.failures is None:
-                raise
-            handler.failures.append(error.with_traceback(None))
+        with torch.no_grad():
+            projections = tracker.adapter.project(attn, hidden_states, rope)
+            handler.watch(self.layer, tracker.current.call, projections, key_mask, output)
         return output
 
 

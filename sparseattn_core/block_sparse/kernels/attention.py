@@ -9,9 +9,9 @@ Bound by the tensor cores. A program takes one block of queries of one head thro
 Programs start in the order of the mask's schedule. Logits are in base 2.
 
 Tracking each query's largest logit takes a third of the loop's instructions. bfloat16 weights have float32's range, so
-the "fixed" pass measures logits from the largest among the query's neighbours, and never rescales. The "repair" pass
-then redoes, with a running maximum, any tile that left the range. float16 takes one "running" pass. On Hopper,
-`hopper.py` has a faster "fixed" pass for the usual settings.
+the "fixed" pass measures logits from the largest in one reference block, and never rescales. The "repair" pass then
+redoes, with a running maximum, any tile that left the range. float16 takes one "running" pass. On Hopper, `hopper.py`
+has a faster "fixed" pass for the usual settings.
 """
 
 import functools
@@ -27,7 +27,7 @@ from torch import Tensor
 from sparseattn_core.block_sparse.kernels import tiles
 from sparseattn_core.block_sparse.kernels.block_lists import disjoint_biases, list_blocks
 from sparseattn_core.block_sparse.kernels.block_rows import edge_biases, find_row, is_in_range, is_query
-from sparseattn_core.block_sparse.kernels.pooling import Pooled, pool, valid_keys
+from sparseattn_core.block_sparse.kernels.pooling import pool, valid_keys
 from sparseattn_core.block_sparse.kernels.quantisation import KEY_TILE, quantise
 from sparseattn_core.jit import with_fp_fusion
 
@@ -74,7 +74,7 @@ def _accumulate(
 )
 def _attention_kernel(
     q, k, v, pooled_k, pooled_v, query_scales, key_scales, pooled_scales, biases, bits, lists, counts, schedule,
-    key_mask, places, result, out_of_range, num_heads, heads_per_mask, exact_programs, rows, groups,
+    references, key_mask, places, result, out_of_range, num_heads, heads_per_mask, exact_programs, rows, groups,
     seq_len, masked, mask_start, scale,
     BLOCK: tl.constexpr, COMPENSATION: tl.constexpr, HEAD_DIM: tl.constexpr, PASS: tl.constexpr,
     HAS_MASK: tl.constexpr, MASK_IN_BLOCKS: tl.constexpr, KEYS: tl.constexpr,
@@ -83,9 +83,9 @@ def _attention_kernel(
     if PASS == "repair":  # noqa: SIM102 (only this pass compiles the load)
         if tl.load(out_of_range + program) == 0:
             return
-    batch, head, first_query, row_list, kept, edge, pooled, bias_row = find_row(
-        program, bits, lists, counts, schedule, num_heads, heads_per_mask, exact_programs, rows, groups, seq_len,
-        masked,
+    batch, head, first_query, row_list, kept, edge, pooled, bias_row, near = find_row(
+        program, bits, lists, counts, schedule, references, num_heads, heads_per_mask, exact_programs, rows, groups,
+        seq_len, masked,
         BLOCK, COMPENSATION,
     )  # fmt: skip
 
@@ -97,8 +97,8 @@ def _attention_kernel(
         pooled_scales += (batch * num_heads + head) * (groups // KEY_TILE)
     out, denominator = tl.zeros([BLOCK, HEAD_DIM], tl.float32), tl.zeros([BLOCK], tl.float32)
     if PASS == "fixed":
-        near, near_scale = _products(queries, k, key_scales, batch, head, first_query // KEYS * KEYS, scale)
-        running_max = _largest(near, near_scale)
+        products, near_scale = _products(queries, k, key_scales, batch, head, near // KEYS * KEYS, scale)
+        running_max = _largest(products, near_scale)
     else:
         running_max = tl.full([BLOCK], -1e30, tl.float32)  # Finite, so that a tile with no valid key gives no NaN.
     lanes = tl.arange(0, KEYS)
@@ -126,20 +126,9 @@ def _attention_kernel(
         for start in range(0, pooled, KEYS):
             log2 = tl.load(biases + bias_row.to(tl.int64) * groups + start + lanes)
             out, denominator, running_max = _accumulate(
-                out,
-                denominator,
-                running_max,
-                queries,
-                pooled_k,
-                pooled_scales,
-                pooled_v,
-                batch,
-                head,
-                start,
-                scale,
-                log2,
-                PASS,
-            )
+                out, denominator, running_max, queries, pooled_k, pooled_scales, pooled_v, batch, head, start, scale,
+                log2, PASS,
+            )  # fmt: skip
 
     positions = first_query + tl.arange(0, BLOCK)
     is_stored = is_query(positions, first_query, seq_len, masked)
@@ -166,8 +155,10 @@ def hybrid_attention_triton(
     key_mask: Tensor | None,
     places: Tensor | None,
     centre: Tensor | None,
-    pooled: Pooled | None = None,
+    pooled: tuple[Tensor, ...] | None = None,
     *,
+    scale: float | None = None,
+    references: Tensor | None = None,
     block_size: int,
     group_size: int,
     compensation: str,
@@ -175,8 +166,8 @@ def hybrid_attention_triton(
 ) -> Tensor:
     """(batch, tokens, heads, head dim), with each token's output at its place.
 
-    `bits` and `schedule` are a `BlockMask`'s. Given the keys' `centre`, queries and keys are multiplied in 8 bits. It
-    pools unless given `pooled`. Only the check of Hopper's kernel gives `on_hopper_kernel`.
+    `bits`, `schedule` and `references` are a `BlockMask`'s. Given the keys' `centre`, queries and keys are multiplied
+    in 8 bits. It pools unless given `pooled`. Only the check of Hopper's kernel gives `on_hopper_kernel`.
     """
     (batch, num_heads, seq_len, head_dim), (masks, _, blocks, _) = q.shape, bits.shape
     masked, (q, k, v) = seq_len - exact_tokens, map(tiles.aligned, (q, k, v))
@@ -194,23 +185,24 @@ def hybrid_attention_triton(
             pooled = pool(k, v, key_mask, masked, group_size)
         pooled_k, pooled_v, biases = pooled or (k, v, None)
         if pooled and compensation == "disjoint":
-            biases = disjoint_biases(bits, pooled.log2_counts, block_size // group_size)
+            biases = disjoint_biases(bits, pooled[2], block_size // group_size)
         query_scales = key_scales = pooled_scales = None
         if centre is not None:
             pooled_k, pooled_scales = quantise(pooled_k, triton.cdiv(masked, group_size), centre)
             (q, query_scales), (k, key_scales) = quantise(q, seq_len, None), quantise(k, seq_len, centre)
 
         arguments = (
-            biases, bits, lists, counts, schedule, key_mask, places, result, out_of_range,
+            biases, bits, lists, counts, schedule, references, key_mask, places, result, out_of_range,
             num_heads, num_heads if masks > 1 else 0, exact_programs, masks * num_heads * blocks,
-            pooled_k.shape[2] if pooled else 0, seq_len, masked, mask_start, math.log2(math.e) / math.sqrt(head_dim),
+            pooled_k.shape[2] if pooled else 0, seq_len, masked, mask_start,
+            math.log2(math.e) * (head_dim**-0.5 if scale is None else scale),
         )  # fmt: skip
         constants = {"COMPENSATION": compensation, "HAS_MASK": key_mask is not None}
         passes = ["running"] if v.dtype == torch.float16 else ["fixed", "repair"]
         is_usual = q.dtype == torch.bfloat16 and block_size == 128 and mask_start >= masked
         if on_hopper_kernel is None and is_usual:
             on_hopper_kernel = hopper_kernel_works(
-                q.device, head_dim, compensation, key_mask is not None, places is not None
+                q.device, head_dim, compensation, key_mask is not None, places is not None, references is not None
             )
         if on_hopper_kernel:
             from sparseattn_core.block_sparse.kernels.hopper import fixed_pass
@@ -234,7 +226,7 @@ def hybrid_attention_triton(
 
 @functools.cache
 def hopper_kernel_works(
-    device: torch.device, head_dim: int, compensation: str, has_key_mask: bool, has_places: bool
+    device: torch.device, head_dim: int, compensation: str, has_key_mask: bool, has_places: bool, has_references: bool
 ) -> bool:
     """Whether this variant of Hopper's kernel compiles, and agrees with the general kernel on a small ragged problem.
 
@@ -249,6 +241,7 @@ def hopper_kernel_works(
     places = torch.arange(seq_len, device=device).flip(0) if has_places else None
     bits, schedule = rows.view(1, 1, -1, 1).repeat(1, 2, 1, 1), torch.arange(10, dtype=torch.int32, device=device)
     sizes: dict[str, Any] = {"block_size": 128, "group_size": 32, "compensation": compensation}
+    sizes["references"] = schedule.flip(0) % 5 if has_references else None
     run = functools.partial(
         hybrid_attention_triton, q, k, v, bits, schedule, exact_tokens, key_mask, places, None, **sizes
     )

@@ -21,14 +21,14 @@ def is_kept(row_bits, block, where):
 @triton.jit(do_not_specialize=["blocks", "whole_blocks"])
 def _list_kernel(bits, lists, counts, blocks, whole_blocks, WIDTH: tl.constexpr):
     row, head = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    block = tl.arange(0, WIDTH)
-    is_whole = block < whole_blocks
-    is_in_mask = block < tl.where(row < blocks, whole_blocks, 0)
-    kept = is_kept(bits + (head * blocks + row) * tl.cdiv(blocks, 8), block, is_in_mask)
-    kept = tl.where(row < blocks, kept, is_whole.to(tl.int32))
-    list_row = head * (blocks + 1) + row
-    tl.store(lists + list_row * blocks + tl.cumsum(kept, 0) - 1, block, kept != 0)
-    tl.store(counts + list_row, tl.sum(kept, 0))
+    row_bits, list_row, count = bits + (head * blocks + row) * tl.cdiv(blocks, 8), head * (blocks + 1) + row, 0
+    for start in range(0, whole_blocks, WIDTH):  # A loop, so that one compilation serves every size.
+        block = start + tl.arange(0, WIDTH)
+        is_whole = block < whole_blocks
+        kept = tl.where(row < blocks, is_kept(row_bits, block, is_whole & (row < blocks)), is_whole.to(tl.int32))
+        tl.store(lists + list_row * blocks + count + tl.cumsum(kept, 0) - 1, block, kept != 0)
+        count += tl.sum(kept, 0)
+    tl.store(counts + list_row, count)
 
 
 def list_blocks(bits: Tensor, whole_blocks: int) -> tuple[Tensor, Tensor]:
@@ -39,8 +39,7 @@ def list_blocks(bits: Tensor, whole_blocks: int) -> tuple[Tensor, Tensor]:
     masks, num_heads, blocks, _ = bits.shape
     lists = bits.new_empty(masks * num_heads, blocks + 1, blocks, dtype=torch.int32)
     counts = bits.new_empty(masks * num_heads, blocks + 1, dtype=torch.int32)
-    width = max(triton.next_power_of_2(blocks), 32)
-    _list_kernel[blocks + 1, masks * num_heads](bits, lists, counts, blocks, whole_blocks, WIDTH=width, num_warps=1)
+    _list_kernel[blocks + 1, masks * num_heads](bits, lists, counts, blocks, whole_blocks, WIDTH=256, num_warps=1)
     return lists, counts
 
 

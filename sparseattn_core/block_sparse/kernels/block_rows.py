@@ -15,11 +15,12 @@ _MAX_DENOMINATOR = tl.constexpr(2.0**80)
 
 @triton.jit
 def find_row(
-    work_item, bits, lists, counts, schedule, num_heads, heads_per_mask, exact_items, rows, groups, seq_len, masked,
+    work_item, bits, lists, counts, schedule, references, num_heads, heads_per_mask, exact_items, rows, groups,
+    seq_len, masked,
     BLOCK: tl.constexpr, COMPENSATION: tl.constexpr,
 ):  # fmt: skip
     """Its batch, head and first query, its list of whole blocks and their number, the first key of its edge, the
-    groups that it pools, and its row of their biases."""
+    groups that it pools, its row of their biases, and the first of the keys that its logits are measured from."""
     # The exact queries come first: they have the longest rows, and must not be what the launch ends on.
     is_exact, scheduled = work_item < exact_items, tl.maximum(work_item - exact_items, 0)
     place = tl.where(is_exact, work_item, scheduled // rows * rows + tl.load(schedule + scheduled % rows))
@@ -37,7 +38,11 @@ def find_row(
     pools_nothing, bias_row = is_exact, batch
     if COMPENSATION == "disjoint":
         pools_nothing, bias_row = is_exact | (keeps_last_block & (kept == masked // BLOCK)), place
-    return batch, head, first_query, lists + list_row * blocks, kept, edge, tl.where(pools_nothing, 0, groups), bias_row
+    near = first_query
+    if references is not None:
+        near = tl.where(is_exact, near, tl.load(references + mask_head * blocks + tl.minimum(row, blocks - 1)) * BLOCK)
+    num_pooled = tl.where(pools_nothing, 0, groups)
+    return batch, head, first_query, lists + list_row * blocks, kept, edge, num_pooled, bias_row, near
 
 
 @triton.jit

@@ -72,16 +72,16 @@ def _first_edge_tile(edge, seq_len):
 
 
 @gluon.jit
-def _load(descriptors, memory, mask, sizes, counter, num_items, COMPENSATION: gl.constexpr):
+def _load(descriptors, memory, mask, sizes, references, counter, num_items, COMPENSATION: gl.constexpr):
     q, k, v, pooled_k, pooled_v = descriptors
     queries, notes, noted, done, keys, values = memory
     ONE: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
     work_item, phase, key_tiles, value_tiles, seq_len = gl.program_id(0), 1, 0, 0, sizes[5]
     while work_item < num_items:
-        batch, head, first, row_list, kept, edge, pooled, bias_row = find_row(
-            work_item, *mask, *sizes, _BLOCK, COMPENSATION
+        batch, head, first, row_list, kept, edge, pooled, bias_row, near = find_row(
+            work_item, *mask, references, *sizes, _BLOCK, COMPENSATION
         )
-        key_tiles = _push(keys, key_tiles, k, batch, head, first)  # The neighbours, which logits are measured from.
+        key_tiles = _push(keys, key_tiles, k, batch, head, near)  # The keys that logits are measured from.
         mbarrier.wait(done.index(0), phase)
         note = (work_item, batch, head, first, kept, edge, pooled, bias_row)
         for n in gl.static_range(_NOTE_FIELDS):
@@ -218,8 +218,8 @@ def _attend(shared, GROUP: gl.constexpr, COMPENSATION: gl.constexpr, HAS_MASK: g
     ]
 )
 def _hopper_attention_kernel(
-    q, k, v, pooled_k, pooled_v, biases, bits, lists, counts, schedule, key_mask, places, result, out_of_range,
-    num_heads, heads_per_mask, exact_items, rows, groups, seq_len, masked, mask_start, scale, num_items,
+    q, k, v, pooled_k, pooled_v, biases, bits, lists, counts, schedule, references, key_mask, places, result,
+    out_of_range, num_heads, heads_per_mask, exact_items, rows, groups, seq_len, masked, mask_start, scale, num_items,
     COMPENSATION: gl.constexpr, HAS_MASK: gl.constexpr,
 ):  # fmt: skip
     queries = gl.allocate_shared_memory(q.dtype, [2, 1, 1, _HALF, q.block_type.shape[3]], q.layout)
@@ -236,7 +236,7 @@ def _hopper_attention_kernel(
         [
             (_attend, (shared, 0, COMPENSATION, HAS_MASK)),
             (_attend, (shared, 1, COMPENSATION, HAS_MASK)),
-            (_load, (descriptors, memory, mask, sizes, out_of_range + num_items, num_items, COMPENSATION)),
+            (_load, (descriptors, memory, mask, sizes, references, out_of_range + num_items, num_items, COMPENSATION)),
         ],
         [4, 1],
         [232, 40],

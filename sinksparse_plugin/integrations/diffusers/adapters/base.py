@@ -5,10 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from diffusers.models.normalization import RMSNorm
 from torch import Tensor, nn
 
-from sinksparse_plugin.attention.call import Call
+from sinksparse_plugin.attention.call import Call, Grid
 from sinksparse_plugin.attention.projections import Projections
 from sparseattn_core.fingerprint import Fingerprint
 
@@ -18,7 +19,6 @@ class Adapter(ABC):
 
     model_class: type
     attention_name: str  # Of the self-attention in a block.
-    prompt_argument: str  # Of `forward`: the text's embeddings, one for each sample.
 
     @abstractmethod
     def blocks(self, model: Any) -> list[Any]:
@@ -30,6 +30,13 @@ class Adapter(ABC):
     @abstractmethod
     def read_call(self, model: Any, arguments: dict[str, Any]) -> Call | str:
         """The call with these arguments to `forward`, or the reason why it must run dense."""
+
+    def _call(self, model: Any, latents: Tensor, grid: Grid, noise_level: float) -> Call:
+        attn, device = getattr(self.blocks(model)[0], self.attention_name), latents.device
+        dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else latents.dtype
+        is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in (latents, *model.parameters()))
+        like = latents.new_empty(0, attn.heads, attn.inner_dim // attn.heads, dtype=dtype, requires_grad=is_tracked)
+        return Call(grid, noise_level, like)
 
     @abstractmethod
     def project(self, attn: Any, hidden_states: Tensor, rope: Any) -> Projections:

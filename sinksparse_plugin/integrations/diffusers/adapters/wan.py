@@ -14,7 +14,6 @@ from sinksparse_plugin.integrations.diffusers.adapters.base import Adapter, defe
 class WanAdapter(Adapter):
     model_class: type = WanTransformer3DModel
     attention_name = "attn1"
-    prompt_argument = "encoder_hidden_states"
 
     def blocks(self, model: Any) -> list[Any]:
         return list(model.blocks)
@@ -23,7 +22,9 @@ class WanAdapter(Adapter):
         size = arguments["hidden_states"].shape[2:]
         frames, rows, columns = (n // patch for n, patch in zip(size, model.config.patch_size, strict=True))
         # With a timestep for each token, the conditioning tokens have none of the noise.
-        return Call((frames, rows, columns), arguments["timestep"].max().item() / 1000)
+        return self._call(
+            model, arguments["hidden_states"], (frames, rows, columns), arguments["timestep"].max().item() / 1000
+        )
 
     def project(self, attn: Any, hidden_states: Tensor, rope: Any) -> Projections:
         if attn.fused_projections:

@@ -19,7 +19,6 @@ from sinksparse_plugin.integrations.diffusers.adapters.base import Adapter, defe
 class ZImageAdapter(Adapter):
     model_class = ZImageTransformer2DModel
     attention_name = "attention"
-    prompt_argument = "cap_feats"
 
     def blocks(self, model: Any) -> list[Any]:
         return [*model.noise_refiner, *model.layers]
@@ -33,7 +32,7 @@ class ZImageAdapter(Adapter):
         _, frames, height, width = images[0].shape
         patch = arguments["patch_size"]
         grid = frames // arguments["f_patch_size"], height // patch, width // patch
-        return Call(grid, 1 - arguments["t"].min().item())
+        return self._call(model, images[0], grid, 1 - arguments["t"].min().item())
 
     def project(self, attn: Any, hidden_states: Tensor, rope: Any) -> Projections:
         q, k, v = (to(hidden_states).unflatten(2, (attn.heads, -1)) for to in (attn.to_q, attn.to_k, attn.to_v))

@@ -1,0 +1,52 @@
+"""Run-time selection in a pretrained vision transformer: the relative error of DINOv2-small's last hidden state.
+
+python -m benchmarks.sinksparse_dinov2 PHOTO...
+"""
+
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+import numpy as np
+import torch
+import typer
+from PIL import Image
+from torch import Tensor
+from transformers import AttentionInterface, AutoModel
+
+from sinksparse_plugin import sparse_attention
+from sparseattn_core.cli import print_records
+from sparseattn_core.devices import choose_device, choose_dtype, describe
+
+_PIXELS = 1008  # 5,185 tokens.
+_MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, **keywords: Any) -> tuple[Tensor, None]:
+    return sparse_attention(q, k, v, module.config.density).transpose(1, 2).contiguous(), None
+
+
+@torch.no_grad()
+def main(photos: list[Path]) -> None:
+    AttentionInterface.register("sinksparse", _attention)
+    device = choose_device(None)
+    dtype = choose_dtype("bfloat16", device)
+    model = AutoModel.from_pretrained("facebook/dinov2-small", attn_implementation="sinksparse").to(device, dtype)
+    pixels = np.stack([Image.open(photo).convert("RGB").resize((_PIXELS, _PIXELS)) for photo in photos])
+    inputs = torch.tensor((pixels / 255 - _MEAN) / _DEVIATION).permute(0, 3, 1, 2).to(device, dtype)
+
+    def states(density: float) -> Tensor:
+        model.config.density = density
+        return model(inputs).last_hidden_state.float()
+
+    dense, rows = states(1.0), []
+    for density in (0.08, 0.15, 0.3):
+        errors = [((x - y).norm() / y.norm()).item() for x, y in zip(states(density), dense, strict=True)]
+        rows.append(
+            {"density": str(density), "mean": f"{mean(errors):.3f}", "each": ", ".join(f"{x:.3f}" for x in errors)}
+        )
+    print_records(f"Relative error against dense, {describe(device)}", rows)
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,1 +1,0 @@
-"""`apply` with no masks: they are made from the user's own generations, checked, and cached."""

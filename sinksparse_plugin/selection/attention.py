@@ -1,0 +1,224 @@
+"""Sparse attention that needs no calibration."""
+
+import math
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sinksparse_plugin.kernels.constants import GROUPS_IN_BLOCK
+from sinksparse_plugin.kernels.sorted_keys import SortedKeys
+from sinksparse_plugin.selection import reference
+from sinksparse_plugin.selection.regrouping import regroup
+from sparseattn_core.backends import Backend, choose_backend
+from sparseattn_core.block_sparse.attention import attend
+from sparseattn_core.block_sparse.block_mask import BlockMask
+from sparseattn_core.block_sparse.blocks import count_blocks, needs_gradients, unsupported_block_reason
+from sparseattn_core.block_sparse.pattern import Pattern
+from sparseattn_core.errors import InputError
+from sparseattn_core.schema import require_share
+
+DEFAULT_DENSITY, FEWEST_BLOCKS = 0.15, 4
+_GROUP_TILE = 128  # The kernels read groups in whole tiles.
+# From this process's block scores (heads, rows, blocks) to those of all the heads, and the place of its own among them.
+GatherHeads = Callable[[Tensor], tuple[Tensor, slice]]
+
+
+def sparse_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    density: float = DEFAULT_DENSITY,
+    *,
+    scale: float | None = None,
+    key_mask: Tensor | None = None,
+    block_size: int = 128,
+    backend: Backend = "auto",
+) -> Tensor:
+    """In place of `scaled_dot_product_attention` with no causal mask. It keeps no state.
+
+    Args:
+        q: (batch, heads, queries, head dim).
+        k, v: (batch, KV heads, keys, head dim). The KV heads must divide the heads.
+        density: The share of (query block, key block) pairs that are exact. At 1, or with fewer than four blocks of
+            keys, the attention is dense.
+        scale: Of the logits. By default it is 1/√(head dim).
+        key_mask: bool (batch, keys). False marks padding.
+        block_size: A power of two. The kernels take 64 and 128.
+    """
+    is_opaque = torch.compiler.is_compiling() and not needs_gradients(q, k, v)
+    arguments = q, k, v, density, scale, key_mask, block_size, backend
+    return (_operator if is_opaque else _sparse_attention)(*arguments).transpose(1, 2)
+
+
+def _sparse_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    density: float,
+    scale: float | None,
+    key_mask: Tensor | None,
+    block_size: int,
+    backend: str,
+) -> Tensor:
+    _check_inputs(q, k, v, key_mask)
+    require_share("density", density)
+    pattern = selection_pattern(block_size)
+    chosen, _ = choose_backend(cast(Backend, backend), q, k, v, unsupported_reason=unsupported_block_reason(block_size))
+    key_mask = None if key_mask is None else key_mask.to(q.device)
+    if k.shape[1] != q.shape[1]:
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    if density == 1 or count_blocks(k.shape[2], block_size) < FEWEST_BLOCKS:
+        mask = None if key_mask is None else key_mask[:, None, None]
+        return F.scaled_dot_product_attention(q, k, v, mask, scale=scale).transpose(1, 2).contiguous()
+    return attend_selected(q, k, v, density, pattern, 0, key_mask, chosen, scale).contiguous()
+
+
+_operator = torch.library.custom_op(
+    "sinksparse::sparse_attention", _sparse_attention, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+)
+_operator.register_fake(lambda q, *others: q.new_empty(q.transpose(1, 2).shape))
+
+
+def _check_inputs(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> None:
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        if x.ndim != 4 or x.numel() == 0 or not x.is_floating_point():
+            raise InputError(
+                f"{name} must be floating point, (batch, heads, tokens, head dim), not {x.dtype} {list(x.shape)}."
+            )
+        if (x.dtype, x.device) != (q.dtype, q.device):
+            raise InputError(f"{name} is {x.dtype} on {x.device}, and q is {q.dtype} on {q.device}.")
+    if k.shape != v.shape or (len(k), k.shape[3]) != (len(q), q.shape[3]) or q.shape[1] % k.shape[1]:
+        raise InputError(
+            f"k and v must have one shape, with q's batch and head dim, and heads that divide q's. q, k and v are "
+            f"{list(q.shape)}, {list(k.shape)} and {list(v.shape)}."
+        )
+    if key_mask is not None and (key_mask.dtype != torch.bool or key_mask.shape != (len(k), k.shape[2])):
+        raise InputError(f"key_mask must be bool {[len(k), k.shape[2]]}, not {key_mask.dtype} {list(key_mask.shape)}.")
+
+
+def selection_pattern(block_size: int, int8_qk: bool = False) -> Pattern:
+    if not isinstance(block_size, int) or not GROUPS_IN_BLOCK <= block_size <= 2**16 or block_size.bit_count() != 1:
+        raise InputError(f"block_size must be a power of two from {GROUPS_IN_BLOCK} to 65,536, not {block_size!r}.")
+    group_size = block_size // GROUPS_IN_BLOCK
+    return Pattern(block_size=block_size, group_size=group_size, compensation="disjoint", int8_qk=int8_qk)
+
+
+def attend_selected(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    density: float,
+    pattern: Pattern,
+    exact_tokens: int,
+    key_mask: Tensor | None,
+    backend: Backend,
+    scale: float | None = None,
+    gather_heads: GatherHeads | None = None,
+) -> Tensor:
+    """On checked inputs: (batch, queries, heads, head dim). With exact tokens, `key_mask` covers only those.
+
+    Samples go one at a time, since a batched product may round differently, and the sorting would magnify that.
+    """
+    masks, scale = [None] * len(q) if key_mask is None else key_mask, q.shape[3] ** -0.5 if scale is None else scale
+    if scale <= 0:  # The kernels take the largest product for the largest logit.
+        q, scale = (-q, -scale) if scale else (0 * q, 1.0)
+    with torch.cuda.device_of(q), torch.autocast(q.device.type, enabled=False):
+        outputs = [
+            _attend_sample(*sample, density, pattern, exact_tokens, backend, scale, gather_heads)
+            for sample in zip(q, k, v, masks, strict=True)
+        ]
+    return torch.stack(outputs) if len(outputs) > 1 else outputs[0][None]
+
+
+def _attend_sample(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    key_mask: Tensor | None,
+    density: float,
+    pattern: Pattern,
+    exact_tokens: int,
+    backend: Backend,
+    scale: float,
+    gather_heads: GatherHeads | None,
+) -> Tensor:
+    steps: Any = reference
+    if backend == "triton":
+        from sinksparse_plugin.kernels import mean_queries as steps
+        from sparseattn_core.block_sparse.kernels.tiles import aligned
+
+        q, k, v = map(aligned, (q, k, v))
+    block_size, group_size, log2_scale = pattern.block_size, pattern.group_size, scale * math.log2(math.e)
+    num_queries, num_keys = q.shape[1], k.shape[1]
+    masked = max(num_queries, num_keys) - exact_tokens  # The shorter side is filled up with absent tokens.
+    grouping = masked, group_size, count_blocks(masked, group_size * _GROUP_TILE) * _GROUP_TILE
+
+    valid_mask = None
+    if has_padding := num_queries != num_keys or (key_mask is not None and not exact_tokens):
+        valid_mask = torch.stack([torch.arange(masked, device=q.device) < length for length in (num_queries, num_keys)])
+        if key_mask is not None:
+            valid_mask[1, :num_keys] = key_mask
+
+    # 1. Regroup by content.
+    with torch.no_grad():
+        q_order, k_order, features, units = regroup(q[:, :masked], k[:, :masked], valid_mask, block_size, backend)
+        spreads = steps.gather_groups(features, q_order, *grouping)[2] * units[:, None]
+        del features
+    if exact_tokens:
+        q_order, k_order = _with_exact(q_order, exact_tokens, None), _with_exact(k_order, exact_tokens, key_mask)
+    q, mean_q, _, _ = steps.gather_groups(q, q_order, *grouping)
+    k, pooled_k, _, log2_counts = steps.gather_groups(k, k_order, *grouping)
+    v, pooled_v, variances, _ = steps.gather_groups(v, k_order, *grouping)
+    keys = SortedKeys(
+        k, v, k_order[0].clone(), pooled_k, pooled_v, log2_counts, variances, masked, block_size, has_padding
+    )
+
+    # 2. Score the blocks with each group's mean query, and keep the best.
+    dense = steps.attend_densely(mean_q, keys, log2_scale)
+    with torch.no_grad():
+        scores = steps.score_blocks(mean_q, spreads, dense, keys, log2_scale)
+        # Each row's heaviest block, by its first mean query.
+        references, dense = dense[2][:, : GROUPS_IN_BLOCK * scores.shape[2] : GROUPS_IN_BLOCK].argmax(2), dense[0]
+        num_columns = (keys.order[::block_size] >= 0).sum() if has_padding else scores.shape[2]
+        kept = _best_blocks(
+            scores, density, count_blocks(num_queries - exact_tokens, block_size), num_columns, gather_heads
+        )
+
+    # 3. Attend. 4. Correct by what that makes of the mean queries.
+    hybrid, bits = steps.attend_hybrid(mean_q, keys, kept, log2_scale)
+    mask, pooled = (
+        BlockMask(bits, kept.sum(-1), references.int().contiguous()),
+        (pooled_k[None], pooled_v[None], log2_counts[None]),
+    )
+    key_mask = keys.order[None, -exact_tokens:] >= 0 if key_mask is not None or num_keys < num_queries else None
+    out = attend(q[None], k[None], v[None], mask, pattern, exact_tokens, key_mask, backend, None, pooled, scale)[0]
+    del q, k, v, keys  # The result can take their memory.
+    return steps.scatter_corrected(out, dense, hybrid, q_order, masked, group_size, num_queries)
+
+
+def _with_exact(order: Tensor, exact_tokens: int, exact_mask: Tensor | None) -> Tensor:
+    """The exact tokens stay where they were."""
+    exact = torch.arange(order.shape[1], order.shape[1] + exact_tokens, dtype=order.dtype, device=order.device)
+    exact = exact if exact_mask is None else exact.where(exact_mask, -1)
+    return torch.cat([order, exact.expand(len(order), -1)], dim=1)
+
+
+def _best_blocks(
+    scores: Tensor, density: float, num_rows: int, num_columns: int | Tensor, gather_heads: GatherHeads | None
+) -> Tensor:
+    """One threshold for all the heads keeps `density` of the blocks that hold tokens, less ties.
+
+    Each row keeps its best.
+    """
+    scores, local = gather_heads(scores) if gather_heads else (scores, slice(None))
+    scores = scores[:, : scores.shape[2]].nan_to_num()
+    scores[:, :num_rows].scatter_(2, scores[:, :num_rows].argmax(2, keepdim=True), torch.inf)
+    count = round(density * len(scores) * num_rows * 2**16) * num_columns >> 16
+    ranked = scores.flatten().sort(descending=True).values
+    threshold = (
+        ranked[min(count, len(ranked) - 1)] if isinstance(count, int) else ranked.take(count.clamp(max=len(ranked) - 1))
+    )
+    return scores[local] > threshold.nan_to_num()
