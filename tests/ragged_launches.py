@@ -10,6 +10,7 @@ from sinksparse_plugin.attention.layer import attend_projections
 from sinksparse_plugin.attention.projections import Projections
 from sinksparse_plugin.calibration.error import block_error, sample_queries
 from sinksparse_plugin.calibration.mass import block_mass
+from sinksparse_plugin.selection.attention import attend_selected, selection_pattern
 from sinksparse_plugin.settings import Settings
 from sparseattn_core.block_sparse.attention import attend
 from sparseattn_core.block_sparse.bits import pack_bits
@@ -47,6 +48,9 @@ def launch_sinksparse():
         yield attend_projections(given, order, mask, settings, exact, valid_mask[:, masked:], "triton")
         yield attend(q, k, v, mask, settings, exact, valid_mask[:, masked:], "triton")
         yield attend(q, k, v, mask, settings, exact, valid_mask, "triton")
+        pattern = selection_pattern(settings.block_size, settings.int8_qk)
+        yield attend_selected(q, k, v, 0.3, pattern, exact, valid_mask[:, masked:], "triton")
+        yield attend_selected(q[:, :, exact:], k, v, 0.3, pattern, 0, valid_mask, "triton")
         yield block_mass(q, k, settings.block_size, exact_tokens=exact, key_mask=valid_mask, backend="triton")
         yield block_error(q[:, :, samples], k, v, shares.expand(2, -1), outlet, settings, exact, valid_mask, "triton")
 
@@ -55,7 +59,7 @@ def launch_openattn():
     shapes = [(171, 1, 3, 64), (1111, 7, 1, 64), (9001, 1, 7, 128)]
     for preset, (prompt, kv_heads, group, size) in itertools.product(["default", "paper"], shapes):
         valid_mask = torch.arange(prompt + 13) >= torch.tensor([[0], [prompt // 3], [prompt - 1]])
-        options = {"backend": "triton", "is_real": valid_mask, "preset": preset, "lloyd_rounds": 1}
+        options = {"backend": "triton", "valid_mask": valid_mask, "preset": preset, "lloyd_rounds": 1}
         decoder = Decoder.random(
             prompt + 13, prompt, 0.1, 3, kv_heads, group, size, (DEVICE, torch.bfloat16), **options
         )

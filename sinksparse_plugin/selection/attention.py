@@ -43,11 +43,13 @@ def sparse_attention(
         q: (batch, heads, queries, head dim).
         k, v: (batch, KV heads, keys, head dim). The KV heads must divide the heads.
         density: The share of (query block, key block) pairs that are exact. At 1, or with fewer than four blocks of
-            keys, the attention is dense.
+            queries or of keys, the attention is dense.
         scale: Of the logits. By default it is 1/√(head dim).
         key_mask: bool (batch, keys). False marks padding.
         block_size: A power of two. The kernels take 64 and 128.
     """
+    if torch.is_autocast_enabled(device := q.device.type):
+        q, k, v = (x if x.dtype == torch.float64 else x.to(torch.get_autocast_dtype(device)) for x in (q, k, v))
     is_opaque = torch.compiler.is_compiling() and not needs_gradients(q, k, v)
     arguments = q, k, v, density, scale, key_mask, block_size, backend
     return (_operator if is_opaque else _sparse_attention)(*arguments).transpose(1, 2)
@@ -70,8 +72,10 @@ def _sparse_attention(
     key_mask = None if key_mask is None else key_mask.to(q.device)
     if k.shape[1] != q.shape[1]:
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-    if density == 1 or count_blocks(k.shape[2], block_size) < FEWEST_BLOCKS:
+    if density == 1 or count_blocks(min(q.shape[2], k.shape[2]), block_size) < FEWEST_BLOCKS:
         mask = None if key_mask is None else key_mask[:, None, None]
+        if mask is not None:  # Padding may hold anything, even NaN.
+            k, v = k.where(mask.mT, 0), v.where(mask.mT, 0)
         return F.scaled_dot_product_attention(q, k, v, mask, scale=scale).transpose(1, 2).contiguous()
     return attend_selected(q, k, v, density, pattern, 0, key_mask, chosen, scale).contiguous()
 
@@ -209,16 +213,14 @@ def _with_exact(order: Tensor, exact_tokens: int, exact_mask: Tensor | None) -> 
 def _best_blocks(
     scores: Tensor, density: float, num_rows: int, num_columns: int | Tensor, gather_heads: GatherHeads | None
 ) -> Tensor:
-    """One threshold for all the heads keeps `density` of the blocks that hold tokens, less ties.
-
-    Each row keeps its best.
-    """
+    """The best `density` of the blocks that hold tokens, over all the heads. Each row keeps its best."""
     scores, local = gather_heads(scores) if gather_heads else (scores, slice(None))
-    scores = scores[:, : scores.shape[2]].nan_to_num()
-    scores[:, :num_rows].scatter_(2, scores[:, :num_rows].argmax(2, keepdim=True), torch.inf)
-    count = round(density * len(scores) * num_rows * 2**16) * num_columns >> 16
-    ranked = scores.flatten().sort(descending=True).values
-    threshold = (
-        ranked[min(count, len(ranked) - 1)] if isinstance(count, int) else ranked.take(count.clamp(max=len(ranked) - 1))
-    )
-    return scores[local] > threshold.nan_to_num()
+    rows = scores[:, :num_rows].nan_to_num()
+    rows.scatter_(2, rows.argmax(2, keepdim=True), torch.inf)
+    # By rank and not by a threshold, since under sharp attention most scores underflow, and tie at zero.
+    ranking, all_rows = rows.flatten().argsort(descending=True, stable=True), len(rows) * num_rows
+    count = round(density * all_rows * 2**16) * num_columns >> 16
+    count = max(count, all_rows) if isinstance(count, int) else count.clamp(min=all_rows)
+    kept = torch.empty_like(ranking, dtype=torch.bool)
+    kept = kept.scatter_(0, ranking, torch.arange(len(ranking), device=rows.device) < count).view(rows.shape)[local]
+    return kept if num_rows == rows.shape[2] else F.pad(kept, (0, 0, 0, rows.shape[2] - num_rows))

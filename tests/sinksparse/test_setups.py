@@ -19,6 +19,8 @@ from tests.sinksparse.pipelines import KINDS, calibrated_masks, wan
 from tests.sinksparse.tiny import Wan, ZImage, calibrated, hook_count
 from tests.support import error
 
+ALL_SELECTED = {"density": 1 - 1e-9, "block_size": 8}  # The sparse path, with every block kept.
+with_and_without_masks = pytest.mark.parametrize("has_masks", [True, False])
 CPU = torch.device("cpu")
 
 
@@ -108,7 +110,8 @@ def test_dense_steps_and_layers_that_cannot_be_are_refused(options, message):
 
 
 @pytest.mark.parametrize("cache", ["first block", "broadcast"])
-def test_a_step_cache_skips_what_it_would_skip_in_stock(cache):
+@with_and_without_masks
+def test_a_step_cache_skips_what_it_would_skip_in_stock(cache, has_masks):
     pipe, generate = wan()
     (masks,) = calibrated_masks(pipe, generate, 1.0)
     broadcast = {"spatial_attention_block_skip_range": 2, "spatial_attention_timestep_skip_range": (0, 1001)}
@@ -118,7 +121,7 @@ def test_a_step_cache_skips_what_it_would_skip_in_stock(cache):
         else PyramidAttentionBroadcastConfig(**broadcast, current_timestep_callback=lambda: pipe.current_timestep)
     )
     stock = generate()
-    with sinksparse.apply(pipe, masks) as run:
+    with sinksparse.apply(pipe, **{"masks": masks} if has_masks else ALL_SELECTED) as run:
         assert error(generate(), stock) < 1e-5
     assert 0 < run.report().sparse_calls < 24
     assert run.report().dense_calls == 0
@@ -143,7 +146,8 @@ def rearrange(model, how, folder):
 @pytest.mark.parametrize(
     "how", ["sequential offload", "device map", "block_level", "leaf_level", "8-bit storage", "lora"]
 )
-def test_offloading_casting_and_a_lora_keep_their_effect_before_or_after_apply(tmp_path, how, is_before):
+@with_and_without_masks
+def test_offloading_casting_and_a_lora_keep_their_effect_before_or_after_apply(tmp_path, how, is_before, has_masks):
     model = Wan.model()
     masks, inputs = (
         calibrated(Wan, model, 1.0),
@@ -151,7 +155,7 @@ def test_offloading_casting_and_a_lora_keep_their_effect_before_or_after_apply(t
     )
     if is_before:
         rearrange(model, how, tmp_path)
-    with sinksparse.apply(model, masks) as run, torch.no_grad():
+    with sinksparse.apply(model, **{"masks": masks} if has_masks else ALL_SELECTED) as run, torch.no_grad():
         if not is_before:
             rearrange(model, how, tmp_path)
         found = model(*inputs).sample
@@ -185,7 +189,7 @@ def test_a_pipeline_that_is_dropped_while_sparse_is_freed():
     assert alive() is None
 
 
-@pytest.mark.parametrize("has_masks", [True, False])
+@with_and_without_masks
 def test_an_expert_that_is_dropped_while_sparse_is_freed(has_masks):
     pipe, generate = wan("two experts")
     options = {"masks": calibrated_masks(pipe, generate, 0.3)[0]} if has_masks else {"density": 0.3, "block_size": 8}

@@ -74,7 +74,7 @@ def test_the_error_falls_with_the_density_and_is_far_below_that_without_regroupi
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter reports the padding's NaN.
 @backends
-@pytest.mark.parametrize(("num_queries", "num_keys"), [(257, 257), (40, 333), (333, 200)])
+@pytest.mark.parametrize(("num_queries", "num_keys"), [(257, 257), (40, 333), (200, 470), (333, 200)])
 def test_any_lengths_with_padding_shared_key_heads_and_a_scale(backend, num_queries, num_keys):
     q, k, v = on(backend, *clumpy(num_queries, num_keys, heads=1, head_dim=64))
     q, key_mask = torch.cat([q, q.flip(2)], dim=1), (torch.rand(1, num_keys) < 0.8).to(q.device)
@@ -95,6 +95,23 @@ def test_cases_whose_answer_is_known(backend, case):
         v, density, tolerance = v + 1, 0.1, 2e-3
     q, k, v = on(backend, q, k, v)
     assert error(sparse_attention(q, k, v, density, block_size=64, backend=backend), dense(q, k, v)) < tolerance
+
+
+@pytest.mark.parametrize("density", [0.01, 0.5, 0.99])
+def test_the_density_is_kept_even_when_most_scores_underflow(density, monkeypatch):
+    (q, k, v), masks = torch.randn(3, 1, 2, 256, 16), []
+    monkeypatch.setattr(attention, "_best_blocks", lambda *x, f=attention._best_blocks: masks.append(f(*x)) or masks[0])
+    sparse_attention(100 * q, k, v, density, block_size=8)
+    assert masks[0].float().mean().item() == pytest.approx(max(density, 1 / 32), abs=1e-3)
+    assert masks[0].any(-1).all()
+
+
+@pytest.mark.parametrize("length", [16, 200])
+def test_autocast_sets_the_dtype_as_it_does_for_dense_attention(length):
+    q, k, v = clumpy(length)
+    with torch.autocast("cpu"):
+        found = sparse_attention(q, k, v.bfloat16(), 0.3, block_size=8)
+    assert torch.equal(found, sparse_attention(q.bfloat16(), k.bfloat16(), v.bfloat16(), 0.3, block_size=8))
 
 
 def test_a_sample_gets_the_same_result_in_any_batch_and_no_random_number_is_drawn():
