@@ -24,8 +24,8 @@ def _list_kernel(bits, lists, counts, blocks, whole_blocks, WIDTH: tl.constexpr)
     row_bits, list_row, count = bits + (head * blocks + row) * tl.cdiv(blocks, 8), head * (blocks + 1) + row, 0
     for start in range(0, whole_blocks, WIDTH):  # A loop, so that one compilation serves every size.
         block = start + tl.arange(0, WIDTH)
-        is_whole = block < whole_blocks
-        kept = tl.where(row < blocks, is_kept(row_bits, block, is_whole & (row < blocks)), is_whole.to(tl.int32))
+        kept = is_kept(row_bits, block, block < tl.where(row < blocks, whole_blocks, 0))
+        kept = tl.where(row < blocks, kept, (block < whole_blocks).to(tl.int32))
         tl.store(lists + list_row * blocks + count + tl.cumsum(kept, 0) - 1, block, kept != 0)
         count += tl.sum(kept, 0)
     tl.store(counts + list_row, count)
