@@ -1,7 +1,7 @@
 """Recognising a model again, whatever its dtype, LoRAs or quantisation."""
 
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Self
 
 import torch
 from accelerate.utils import align_module_device
@@ -11,12 +11,6 @@ from sparseattn_core.errors import MismatchError
 from sparseattn_core.schema import Schema
 
 _VALUES_PER_PARAMETER = 8
-
-
-def adapters_in_force(modules: Iterable[nn.Module]) -> str:
-    """What a fingerprint leaves out: the state of peft's layers."""
-    layers: list[Any] = [module for module in modules if "base_layer" in module._modules]
-    return str([(x.active_adapters, x.disable_adapters, x.merged_adapters, getattr(x, "scaling", 1)) for x in layers])
 
 
 class Fingerprint(Schema):

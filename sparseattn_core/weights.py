@@ -8,8 +8,6 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from sparseattn_core.fingerprint import adapters_in_force
-
 _VALUES_PER_TENSOR = 16
 
 
@@ -42,9 +40,15 @@ def stamp_of(model: nn.Module, settings: Hashable = None) -> Stamp:
         elif not parameter.is_meta:
             places.append((id(parameter), 0 if parameter.is_inference() else parameter._version))
     values = torch.cat([torch.empty(0, device="cpu"), *(torch.cat(x).float().cpu() for x in samples.values())])
-    adapters, names = adapters_in_force(modules), _adapter_names(modules)
+    adapters, names = _adapters_in_force(modules), _adapter_names(modules)
     digest = xxhash.xxh3_64_hexdigest(values.bfloat16().float().numpy().tobytes() + f"{adapters}{names}".encode())
     return Stamp(digest if is_whole else "", (tuple(places), values.numpy().tobytes(), adapters, settings), names)
+
+
+def _adapters_in_force(modules: list[nn.Module]) -> str:
+    """The state of peft's layers."""
+    layers: list[Any] = [module for module in modules if "base_layer" in module._modules]
+    return str([(x.active_adapters, x.disable_adapters, x.merged_adapters, getattr(x, "scaling", 1)) for x in layers])
 
 
 def _adapter_names(modules: list[Any]) -> tuple[str, ...]:

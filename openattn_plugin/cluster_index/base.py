@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from openattn_plugin.cluster_index.batch import DecodeBatch
-from openattn_plugin.cluster_index.per_sequence import PerSequence, at_least_float32, persistent_tensors
+from openattn_plugin.cluster_index.per_sequence import PerSequence, persistent_tensors
 from openattn_plugin.cluster_index.usage import HeadShape
 from openattn_plugin.kernels.constants import MILLION
 from openattn_plugin.kernels.kv_view import KVView
 from openattn_plugin.settings import Settings
+from sparseattn_core.precision import at_least_float32
 
 SPARE_STEPS = 128  # Room is made for steps to come, so that the host knows when to make more without asking the device.
 NewToken = tuple[Tensor, Tensor]  # A key and a value, each (batch, KV heads, head dim).

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from openattn_plugin.cluster_index.batch import DecodeBatch
 from openattn_plugin.cluster_index.layout import READ_ALL, Layout
-from openattn_plugin.cluster_index.per_sequence import PerSequence, at_least_float32, persistent_tensors
+from openattn_plugin.cluster_index.per_sequence import PerSequence, persistent_tensors
 from openattn_plugin.cluster_index.queries import QueryMemory
 from openattn_plugin.kernels.kv_view import KVView
 from openattn_plugin.settings import Settings
+from sparseattn_core.precision import at_least_float32
 
 Shapes = dict[str, tuple[int, ...]]
 

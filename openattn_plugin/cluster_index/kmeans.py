@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from openattn_plugin.cluster_index.batch import DecodeBatch
-from openattn_plugin.cluster_index.per_sequence import at_least_float32
 from openattn_plugin.kernels.kv_view import KVView
 from sparseattn_core.backends import Backend
 from sparseattn_core.devices import chunk_rows
+from sparseattn_core.precision import at_least_float32
 
 
 def nearest(points: Tensor, centroids: Tensor, is_used: Tensor | None = None) -> Tensor:

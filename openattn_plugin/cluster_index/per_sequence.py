@@ -54,7 +54,3 @@ def persistent_tensors(device: torch.device) -> Iterator[None]:
     """Tensors made in here keep their dtype and can be updated later, whatever mode the caller is in now or then."""
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
         yield
-
-
-def at_least_float32(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))

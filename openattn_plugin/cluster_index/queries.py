@@ -11,8 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from openattn_plugin.cluster_index.per_sequence import PerSequence, at_least_float32, persistent_tensors
+from openattn_plugin.cluster_index.per_sequence import PerSequence, persistent_tensors
 from openattn_plugin.cluster_index.rope import rotate, rotate_moment
+from sparseattn_core.precision import at_least_float32
 
 QUESTION_TOKENS = 32  # A question can't be told from its document, so the prompt's end stands for it.
 _SAMPLES = 256

@@ -15,7 +15,7 @@ from torch import Tensor
 from openattn_plugin.cluster_index.batch import DecodeBatch
 from openattn_plugin.cluster_index.layer import Fit, LayerIndex
 from openattn_plugin.cluster_index.layout import MAX_CLUSTERS, Layout
-from openattn_plugin.cluster_index.per_sequence import at_least_float32, persistent_tensors
+from openattn_plugin.cluster_index.per_sequence import persistent_tensors
 from openattn_plugin.cluster_index.queries import QueryMemory
 from openattn_plugin.cluster_index.searches import SEARCHES
 from openattn_plugin.kernels.constants import MILLION
@@ -28,6 +28,7 @@ from openattn_plugin.settings import Settings
 from sparseattn_core.artifacts import Header, TensorFile, open_artifact, save_artifact
 from sparseattn_core.errors import ArtifactError, InputError, MismatchError, UnsupportedError
 from sparseattn_core.fingerprint import Fingerprint
+from sparseattn_core.precision import at_least_float32
 
 _SIZES = ("layers", "heads", "KV heads", "head size")
 

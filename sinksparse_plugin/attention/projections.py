@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sparseattn_core.precision import at_least_float32
+
 
 class Projections(NamedTuple):
     q: Tensor  # (batch, tokens, heads, head dim), in the model's order.
@@ -23,7 +25,7 @@ class Projections(NamedTuple):
         return q, k, v
 
     def _with_rope(self, x: Tensor, weight: Tensor | None) -> Tensor:
-        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        wide = at_least_float32(x)
         if weight is not None:
             spans = wide.reshape(*x.shape[:2], -1, len(weight))
             wide = torch.rms_norm(spans, weight.shape, weight.to(wide.dtype), self.eps)

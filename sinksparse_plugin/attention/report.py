@@ -5,16 +5,14 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sinksparse_plugin.selection.features import spread_positions
 from sparseattn_core.block_sparse.blocks import valid_tokens
+from sparseattn_core.dense import without_cudnn
 from sparseattn_core.runs import CallReport, CallStats
 
 _ERROR_PERIOD = 13  # In sparse calls. It divides no model's number of layers, so each layer has its turn.
 _ERROR_QUERIES = 16
-# Not cuDNN, which plans for longer than a whole call takes when it meets a new length.
-_ERROR_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,7 @@ class Stats(CallStats):
         num_queries = q.shape[2] - (0 if key_mask is None else key_mask.shape[1])  # None of these is padding.
         queries = spread_positions(_ERROR_QUERIES, num_queries, q.device)
         mask = None if key_mask is None else valid_tokens(k, key_mask)[:, None, None]
-        with sdpa_kernel(_ERROR_BACKENDS):
+        with without_cudnn():
             dense = F.scaled_dot_product_attention(q[:, :, queries], k, v, mask).transpose(1, 2).float()
         error = (out[:, queries if order is None else order[queries]] - dense).norm() / dense.norm().clamp(min=1e-30)
         self._error_sums[q.device], self._errors = error + self._error_sums.get(q.device, 0), self._errors + 1

@@ -12,6 +12,7 @@ from sparseattn_core.block_sparse.blocks import count_blocks, split_blocks, unsu
 from sparseattn_core.block_sparse.pattern import Pattern
 from sparseattn_core.block_sparse.reference import pool_torch
 from sparseattn_core.devices import chunk_rows
+from sparseattn_core.precision import wide_dtype
 
 POOLED_CAP = 4.0  # On a group's weight. Beyond it the first-order estimate of the error means nothing.
 
@@ -65,7 +66,7 @@ def _in_outlet_metric(v: Tensor, outlet: Tensor) -> tuple[Tensor, Tensor]:
 
     They are centred, which changes no δ, and scaled, so that 16 bits hold what δ depends on.
     """
-    wide = torch.promote_types(v.dtype, torch.float32)
+    wide = wide_dtype(v)
     gram = outlet.to(wide) @ outlet.to(wide).mT
     scales = gram.diagonal(dim1=-2, dim2=-1).sum(-1)
     ridge = 64 * torch.finfo(wide).eps * torch.eye(v.shape[-1], device=v.device, dtype=wide)
@@ -77,7 +78,7 @@ def _block_error(
     queries: Tensor, k: Tensor, v: Tensor, query_weights: Tensor, valid_mask: Tensor, masked: int, pattern: Pattern
 ) -> Tensor:
     batch, num_heads, seq_len, head_dim = k.shape
-    wide, size = torch.promote_types(k.dtype, torch.float32), pattern.block_size
+    wide, size = wide_dtype(k), pattern.block_size
     groups = size // pattern.group_size
     (pooled_k, log_counts), (pooled_v, _) = (
         pool_torch(x[:, :, :masked].to(wide), valid_mask[:, :masked], pattern.group_size) for x in (k, v)

@@ -16,6 +16,7 @@ from sparseattn_core.block_sparse.blocks import (
     valid_tokens,
 )
 from sparseattn_core.devices import chunk_rows
+from sparseattn_core.precision import wide_dtype
 
 
 @torch.no_grad()
@@ -65,12 +66,12 @@ _operator = torch.library.custom_op("sinksparse::block_mass", _block_mass, mutat
 @_operator.register_fake
 def _(q: Tensor, k: Tensor, block_size: int, exact_tokens: int, *others: object) -> Tensor:
     blocks = count_blocks(q.shape[2] - exact_tokens, block_size)
-    return q.new_empty(*q.shape[:2], blocks, blocks, dtype=torch.promote_types(q.dtype, torch.float32))
+    return q.new_empty(*q.shape[:2], blocks, blocks, dtype=wide_dtype(q))
 
 
 def _block_sums(q: Tensor, k: Tensor, valid_mask: Tensor, block_size: int, masked: int) -> Tensor:
     batch, num_heads, seq_len, head_dim = q.shape
-    wide = torch.promote_types(q.dtype, torch.float32)
+    wide = wide_dtype(q)
     step = block_size * chunk_rows(block_size * seq_len, q.device)
     rows = []
     for b, h in itertools.product(range(batch), range(num_heads)):

@@ -18,6 +18,7 @@ from sparseattn_core.block_sparse.block_mask import BlockMask
 from sparseattn_core.block_sparse.blocks import count_blocks, needs_gradients, unsupported_block_reason
 from sparseattn_core.block_sparse.pattern import Pattern
 from sparseattn_core.errors import InputError
+from sparseattn_core.precision import product_dtype
 from sparseattn_core.schema import require_share
 
 DEFAULT_DENSITY, FEWEST_BLOCKS = 0.15, 4
@@ -48,8 +49,7 @@ def sparse_attention(
         key_mask: bool (batch, keys). False marks padding.
         block_size: A power of two. The kernels take 64 and 128.
     """
-    if torch.is_autocast_enabled(device := q.device.type):
-        q, k, v = (x if x.dtype == torch.float64 else x.to(torch.get_autocast_dtype(device)) for x in (q, k, v))
+    q, k, v = (x.to(product_dtype(x.device, x.dtype)) for x in (q, k, v))
     is_opaque = torch.compiler.is_compiling() and not needs_gradients(q, k, v)
     arguments = q, k, v, density, scale, key_mask, block_size, backend
     return (_operator if is_opaque else _sparse_attention)(*arguments).transpose(1, 2)

@@ -16,18 +16,15 @@ from sinksparse_plugin.selection.regrouping import take
 from sparseattn_core.block_sparse.bits import pack_bits
 from sparseattn_core.block_sparse.blocks import split_blocks
 from sparseattn_core.devices import chunk_rows
+from sparseattn_core.precision import at_least_float32
 
 _NO_LOGIT = -1e30  # Finite, so that a sample with no valid key gets zeros.
-
-
-def _wide(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def gather_groups(x: Tensor, order: Tensor, masked: int, group_size: int, num_groups: int) -> tuple[Tensor, ...]:
     """`x` in this order, and each group's mean, total variance, and log2 of its number of tokens."""
     in_order, room = take(x, order), (0, num_groups * group_size - masked)
-    groups = split_blocks(F.pad(_wide(in_order[:, :masked]), (0, 0, *room)), group_size, -2)
+    groups = split_blocks(F.pad(at_least_float32(in_order[:, :masked]), (0, 0, *room)), group_size, -2)
     is_token = split_blocks(F.pad(order[0, :masked] >= 0, room), group_size, -1)
     counts = is_token.sum(-1).to(groups)
     means = groups.sum(2) / counts.clamp(min=1)[:, None]
@@ -41,7 +38,7 @@ def _chunks(mean_q: Tensor, k: Tensor) -> list[slice]:
 
 
 def _logits(q: Tensor, k: Tensor, scale: float, is_seen: Tensor) -> Tensor:
-    return (_wide(q) * scale @ k.mT).where(is_seen, _NO_LOGIT)
+    return (at_least_float32(q) * scale @ k.mT).where(is_seen, _NO_LOGIT)
 
 
 def _softmax2(logits: Tensor) -> Tensor:
@@ -50,7 +47,7 @@ def _softmax2(logits: Tensor) -> Tensor:
 
 def attend_densely(mean_q: Tensor, keys: SortedKeys, scale: float) -> tuple[Tensor, Tensor, Tensor]:
     """The mean queries' outputs, log2 of their softmax denominators, and log2 of each block's part of those."""
-    k, v, valid_mask, results = _wide(keys.k), _wide(keys.v), keys.order >= 0, []
+    k, v, valid_mask, results = at_least_float32(keys.k), at_least_float32(keys.v), keys.order >= 0, []
     for chunk in _chunks(mean_q, k):
         logits = _logits(mean_q[:, chunk], k, scale, valid_mask)
         weights = _softmax2(logits)
@@ -75,14 +72,16 @@ def score_blocks(
     left grows with the `spreads`: the variance of a group's logits about the mean query's.
     """
     outputs, normalisers, log_masses = dense
-    pooled_k, pooled_v, log2_counts = _wide(keys.pooled_k), _wide(keys.pooled_v), keys.log2_counts
+    pooled_k, pooled_v, log2_counts = at_least_float32(keys.pooled_k), at_least_float32(keys.pooled_v), keys.log2_counts
     num_blocks, counts = log_masses.shape[-1], log2_counts.exp2()
 
     def by_block(x: Tensor) -> Tensor:
         return split_blocks(x, GROUPS_IN_BLOCK, -1).sum(-1)[..., :num_blocks]
 
     masses = (log_masses - normalisers[..., None]).exp2()
-    pooled_masses = by_block((_wide(mean_q) * scale @ pooled_k.mT + log2_counts - normalisers[..., None]).exp2())
+    pooled_masses = by_block(
+        (at_least_float32(mean_q) * scale @ pooled_k.mT + log2_counts - normalisers[..., None]).exp2()
+    )
     distances = torch.cdist(outputs, pooled_v).square() + keys.value_variances[:, None]
     distances = by_block(distances * counts) / by_block(counts).clamp(min=1)
     errors = spreads[..., None] * ((masses - pooled_masses).square() + MASS_WEIGHT * masses.square()) * distances
@@ -91,7 +90,7 @@ def score_blocks(
 
 def attend_hybrid(mean_q: Tensor, keys: SortedKeys, kept: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """The mean queries' outputs under their rows of the mask `kept` (heads, rows, blocks), and that mask's bits."""
-    k, v, pooled_k, pooled_v = map(_wide, (keys.k, keys.v, keys.pooled_k, keys.pooled_v))
+    k, v, pooled_k, pooled_v = map(at_least_float32, (keys.k, keys.v, keys.pooled_k, keys.pooled_v))
     log2_counts, valid_mask, masked, block_size = keys.log2_counts, keys.order >= 0, keys.masked, keys.block_size
     bits, outputs = pack_bits(kept[None]), []
     kept = F.pad(kept, (0, len(log2_counts) // GROUPS_IN_BLOCK - kept.shape[1]) * 2).repeat_interleave(

@@ -16,11 +16,12 @@ from sparseattn_core.block_sparse.kernels.constants import KEY_TILE
 from sparseattn_core.block_sparse.pattern import Pattern
 from sparseattn_core.block_sparse.quantisation import rounded, without_padding
 from sparseattn_core.devices import chunk_rows
+from sparseattn_core.precision import wide_dtype
 
 
 def pool_torch(x: Tensor, valid_mask: Tensor, group_size: int) -> tuple[Tensor, Tensor]:
     """Each group's mean valid token (batch, heads, groups, size), and the log of their count (batch, groups)."""
-    wide = torch.promote_types(x.dtype, torch.float32)
+    wide = wide_dtype(x)
     counts = split_blocks(valid_mask, group_size, -1).sum(-1).to(wide)
     sums = split_blocks(x.where(valid_mask[:, None, :, None], 0), group_size, -2).sum(-2, dtype=wide)
     return (sums / counts.clamp(min=1)[:, None, :, None]).to(x.dtype), counts.log().to(x.dtype)

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from openattn_plugin.cluster_index.base import ClusterIndex
 from openattn_plugin.cluster_index.gathering import Selection, sum_by_cluster
-from openattn_plugin.cluster_index.per_sequence import at_least_float32
 from openattn_plugin.kernels.kv_view import KVView
+from sparseattn_core.precision import at_least_float32
 
 
 def attend_torch(q: Tensor, index: ClusterIndex, kv: KVView, selection: Selection, proxies: bool) -> Tensor:

@@ -9,11 +9,11 @@ from openattn_plugin.cluster_index.batch import DecodeBatch
 from openattn_plugin.cluster_index.codebook import Codebook, Shapes, max_clusters
 from openattn_plugin.cluster_index.kmeans import fit_centroids
 from openattn_plugin.cluster_index.layout import Layout
-from openattn_plugin.cluster_index.per_sequence import at_least_float32
 from openattn_plugin.cluster_index.subspace import leading_eigenpairs
 from openattn_plugin.kernels.constants import FLAT_CODE_LIMIT
 from openattn_plugin.kernels.kv_view import KVView
 from openattn_plugin.settings import Settings
+from sparseattn_core.precision import at_least_float32
 
 
 @dataclass

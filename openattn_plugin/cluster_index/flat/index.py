@@ -13,10 +13,11 @@ from openattn_plugin.cluster_index.flat.codebook import FlatCodebook
 from openattn_plugin.cluster_index.flat.selection import select_torch
 from openattn_plugin.cluster_index.flat.tables import FlatTables
 from openattn_plugin.cluster_index.kmeans import assign, group_members
-from openattn_plugin.cluster_index.per_sequence import at_least_float32, persistent_tensors
+from openattn_plugin.cluster_index.per_sequence import persistent_tensors
 from openattn_plugin.cluster_index.usage import HeadShape
 from openattn_plugin.kernels.kv_view import KVView
 from openattn_plugin.settings import Settings
+from sparseattn_core.precision import at_least_float32
 
 
 class FlatIndex(FlatTables):

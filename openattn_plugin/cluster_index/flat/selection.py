@@ -8,10 +8,10 @@ from openattn_plugin.cluster_index.flat.allocation import error_gate, water_fill
 from openattn_plugin.cluster_index.flat.codebook import FlatCodebook
 from openattn_plugin.cluster_index.flat.tables import FlatTables
 from openattn_plugin.cluster_index.gathering import Selection, sum_by_cluster
-from openattn_plugin.cluster_index.per_sequence import at_least_float32
 from openattn_plugin.cluster_index.usage import add_usage
 from openattn_plugin.kernels.constants import MAX_TOP_TOKENS, NO_SCORE, SCORE_SHIFT, WEIGHT_SUM
 from openattn_plugin.kernels.kv_view import KVView
+from sparseattn_core.precision import at_least_float32
 
 
 def scan_codes(q: Tensor, codebook: FlatCodebook, codes: Tensor) -> Tensor:

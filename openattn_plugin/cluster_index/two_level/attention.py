@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 
 from openattn_plugin.cluster_index.batch import DecodeBatch
-from openattn_plugin.cluster_index.per_sequence import at_least_float32
 from openattn_plugin.cluster_index.two_level.pages import page_records
 from openattn_plugin.cluster_index.two_level.selection import best_tokens, open_clusters, scan_pages
 from openattn_plugin.cluster_index.two_level.tables import TwoLevelTables
 from openattn_plugin.cluster_index.usage import add_usage
 from openattn_plugin.kernels.constants import FILL_BITS, PAGE_SIZE
 from openattn_plugin.kernels.kv_view import KVView
+from sparseattn_core.precision import at_least_float32
 
 _NO_LOGIT = -1e30  # Finite, so that a sequence that is all padding so far gets zeros.
 

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from openattn_plugin.cluster_index.batch import DecodeBatch
-from openattn_plugin.cluster_index.per_sequence import at_least_float32
 from openattn_plugin.cluster_index.two_level.codebook import TwoLevelCodebook, encode
 from openattn_plugin.cluster_index.two_level.pages import rank_in_page
 from openattn_plugin.cluster_index.two_level.segments import Segments, divide_members
@@ -15,6 +14,7 @@ from openattn_plugin.kernels.constants import FILL_BITS, OUTLIERS, PAGE_SIZE
 from openattn_plugin.kernels.kv_view import KVView
 from sparseattn_core.backends import Backend
 from sparseattn_core.devices import chunk_rows
+from sparseattn_core.precision import at_least_float32
 
 
 def label_members(

@@ -11,13 +11,13 @@ from openattn_plugin.cluster_index.batch import DecodeBatch
 from openattn_plugin.cluster_index.codebook import Codebook, Shapes, max_clusters
 from openattn_plugin.cluster_index.kmeans import evenly_spaced, fit_centroids, nearest, sum_by_label
 from openattn_plugin.cluster_index.layout import Layout
-from openattn_plugin.cluster_index.per_sequence import at_least_float32
 from openattn_plugin.cluster_index.subspace import leading_eigenpairs
 from openattn_plugin.kernels.constants import CODE_LIMIT, DIRECTIONS, OUTLIERS, SAMPLE_TOKENS
 from openattn_plugin.kernels.kv_view import KVView
 from openattn_plugin.settings import Settings
 from sparseattn_core.backends import Backend
 from sparseattn_core.devices import chunk_rows
+from sparseattn_core.precision import at_least_float32
 
 _REACH = 1.75  # Times the mean squared distance of a cluster's tokens.
 _LEAST_WEIGHT = 0.01

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from openattn_plugin.cluster_index.per_sequence import at_least_float32
 from openattn_plugin.cluster_index.rope import cos_sin, rotate
 from openattn_plugin.integrations.transformers.adapter import Adapter, empty_like_output
 from openattn_plugin.kv_cache.cache import KVCache
 from openattn_plugin.kv_cache.history import UNKNOWN_TOKEN
 from openattn_plugin.kv_cache.origin import Origin, Rope
 from sparseattn_core.errors import MismatchError
+from sparseattn_core.precision import at_least_float32, product_dtype
 from sparseattn_core.weights import Stamp
 
 _PROBE_TOKENS = 16
@@ -99,10 +99,9 @@ def accept_loaded(cache: KVCache, length: int, adapter: Adapter, source: str) ->
 
 def _rounding(adapter: Adapter) -> float:
     """The epsilon of the model's products now."""
-    device = adapter.decoder.device.type
-    dtype = torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else None
-    is_tf32 = device == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return max(torch.finfo(dtype or adapter.decoder.dtype).eps, 2**-10 if is_tf32 else 0)
+    device = adapter.decoder.device
+    is_tf32 = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return max(torch.finfo(product_dtype(device, adapter.decoder.dtype)).eps, 2**-10 if is_tf32 else 0)
 
 
 def _rounding_tolerance(origin: Origin, adapter: Adapter) -> float:

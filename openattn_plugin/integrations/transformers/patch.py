@@ -42,7 +42,7 @@ class Patch:
     def of(cls, model: Any) -> Self:
         """The model's patch, which is made now if it has none."""
         adapter = Adapter(model)
-        patch = cls.find(model) or cls(adapter)
+        patch = vars(adapter.decoder).get(_ATTRIBUTE) or cls(adapter)
         if adapter.model is not patch._decoder and adapter.model is not patch._model:
             patch._model = adapter.model
             patch._undo.callback(wrap_method(adapter.model, "forward", patch._model_forward))

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
@@ -20,13 +19,12 @@ from transformers.models.llama.modeling_llama import eager_attention_forward
 
 from openattn_plugin.attention import eager
 from openattn_plugin.integrations.transformers.registration import ATTENTION_NAME
+from sparseattn_core.dense import without_cudnn
 from sparseattn_core.tickets import holder_of
 
 # transformers hands a decoder's unknown keywords down to its attention function. This one has the step's metadata, or
 # in a compiled step a ticket for the layer's attention.
 STEP_KEYWORD = "openattn_step"
-# cuDNN plans again for each new length, which takes longer than the step.
-_DECODE_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @torch.library.custom_op("openattn::attend_new_token", mutates_args=())
@@ -53,7 +51,7 @@ def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any
     stock = getattr(module.config, "stock_module", module)
     name = stock.config._attn_implementation
     attend = ALL_ATTENTION_FUNCTIONS.get_interface("sdpa" if name == ATTENTION_NAME else name, eager_attention_forward)
-    with sdpa_kernel(_DECODE_BACKENDS) if query.is_cuda and query.shape[2] == 1 else nullcontext():
+    with without_cudnn() if query.is_cuda and query.shape[2] == 1 else nullcontext():
         return attend(stock, query, key, value, mask, **kwargs)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from sinksparse_plugin.attention.call import Call, Grid
 from sinksparse_plugin.attention.projections import Projections
 from sparseattn_core.fingerprint import Fingerprint
+from sparseattn_core.precision import product_dtype
 
 
 class Adapter(ABC):
@@ -32,8 +33,7 @@ class Adapter(ABC):
         """The call with these arguments to `forward`, or the reason why it must run dense."""
 
     def _call(self, model: Any, latents: Tensor, grid: Grid, noise_level: float) -> Call:
-        attn, device = getattr(self.blocks(model)[0], self.attention_name), latents.device
-        dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else latents.dtype
+        attn, dtype = getattr(self.blocks(model)[0], self.attention_name), product_dtype(latents.device, latents.dtype)
         is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in (latents, *model.parameters()))
         like = latents.new_empty(0, attn.heads, attn.inner_dim // attn.heads, dtype=dtype, requires_grad=is_tracked)
         return Call(grid, noise_level, like)
