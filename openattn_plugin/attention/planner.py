@@ -11,7 +11,7 @@ from openattn_plugin.attention.report import Stats
 from openattn_plugin.cluster_index.batch import DecodeBatch
 from openattn_plugin.cluster_index.geometry import Geometry
 from openattn_plugin.cluster_index.layout import READ_ALL, choose_layout
-from openattn_plugin.kv_cache.cache import KVCache
+from openattn_plugin.kv_cache.cache import KVCache, LayerCache
 from openattn_plugin.kv_cache.state import CacheState
 from openattn_plugin.settings import Settings
 from sparseattn_core.backends import Backend, choose_backend
@@ -48,7 +48,8 @@ class Planner:
             step.dense_reason, step.eager_reason = "prefill", "it decodes nothing"
             step.queries = [] if state.prompt_lens is None else None
             return step
-        backend, step.backend_reason = self._choose_backend(cache)
+        # A model whose steps can be replayed is on one device, so one layer speaks for all.
+        backend, step.backend_reason = self._choose_backend(cache.layers if call.eager_reason else cache.layers[:1])
         step.eager_reason = _reason_for_eager(step, call)
         step.dense_reason = self._reason_for_dense(state, call, is_mask_edited) or self._plan_sparse(
             step, call, backend
@@ -58,16 +59,16 @@ class Planner:
     def index_document(self, cache: KVCache, frequencies: Tensor) -> None:
         """Fit clusters to all that the cache holds, and make that its document."""
         cache.commit(state := self._with_geometry(cache, cache.state))
-        batch = self._batch(state, state.history.length, state.history.num_valid, self._choose_backend(cache)[0])
+        batch = self._batch(state, state.history.length, state.history.num_valid, self._choose_backend(cache.layers)[0])
         if self.budget != 1 and any(layout != READ_ALL for layout in batch.layouts):
             for layer, queries in zip(cache.layers, state.queries, strict=True):
                 kv = layer.storage.view
                 layer.clusters.refit(kv, batch.to(kv.keys.device), queries, frequencies)
         cache.mark_document(cache.length)
 
-    def _choose_backend(self, cache: KVCache) -> tuple[Backend, str | None]:
+    def _choose_backend(self, layers: list[LayerCache]) -> tuple[Backend, str | None]:
         """The Triton kernels or the PyTorch path, with the reason if it is the second."""
-        one_for_each_device = {(keys := layer.storage.view.keys).device: keys for layer in cache.layers}.values()
+        one_for_each_device = {(keys := layer.storage.view.keys).device: keys for layer in layers}.values()
         with torch.no_grad():
             reason = self.settings.unsupported_reason()
             choices = [choose_backend(self.backend, keys, unsupported_reason=reason) for keys in one_for_each_device]

@@ -4,6 +4,7 @@ A step that finds the cache's tensors new is a warm-up, which runs outside a gra
 graph lasts for one answer at most, so it can't outlive the weights and adapters that it was captured with.
 """
 
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -29,6 +30,7 @@ class Replayer:
         self._replay: Callable[[], Tensor] | None = None
         self._inputs = self._seq_lens = torch.empty(0)  # The graph reads each step's own values from these.
         self._captured: list[weakref.ref[Any]] = []  # What else the graph points to. It must be free to go.
+        self._capacity = 0  # The tokens that each of those layers has room for.
 
     def run(self, step: StepMetadata, token_ids: Tensor, positions: Tensor) -> Tensor:
         """The last hidden states. The kernels store the new keys and values themselves."""
@@ -48,6 +50,7 @@ class Replayer:
                 if batch:
                     step.prepared_index(n, batch)
             self._captured = list(map(weakref.ref, _pointed_to(step)))
+            self._capacity = min(layer.storage.view.shape[2] for layer in step.cache.layers)
             hidden = self._recorder.warm_up(self._work(step, batch))
             step.eager_reason = "the step before a capture"
         if batch:
@@ -60,11 +63,12 @@ class Replayer:
         self._captured, self._replay = [], None
 
     def _is_graph_valid(self, step: StepMetadata, batch: DecodeBatch | None) -> bool:
+        """The GPU is idle while this runs, at every step."""
         layers, needed = step.cache.layers, _pointed_to(step)
         return (
             len(needed) == len(self._captured)
-            and all(captured() is x for captured, x in zip(self._captured, needed, strict=True))
-            and all(layer.storage.view.shape[2] > step.cache.length for layer in layers)
+            and all(map(operator.is_, map(operator.call, self._captured), needed))
+            and self._capacity > step.cache.length
             and (batch is None or all(layer.clusters.is_ready_for(batch) for layer in layers))
         )
 
@@ -87,5 +91,5 @@ class Replayer:
 
 def _pointed_to(step: StepMetadata) -> list[Any]:
     layers = step.cache.layers
-    held: list[Any] = [step.state.history.mask_buffer, *(layer.storage.view.keys for layer in layers)]
+    held: list[Any] = [step.state.history.mask_buffer, *[layer.storage.view.keys for layer in layers]]
     return held + [layer.clusters.index for layer in layers] if step.batches else held
