@@ -14,7 +14,7 @@ from sinksparse_plugin.attention.projections import Projections
 from sinksparse_plugin.attention.report import Stats
 from sinksparse_plugin.attention.selecting_handler import SelectingHandler
 from sinksparse_plugin.masks.calibrated import Masks
-from sinksparse_plugin.selection.attention import selection_pattern
+from sinksparse_plugin.selection.attention import can_select_with, selection_pattern
 from sinksparse_plugin.settings import Settings
 from sparseattn_core.block_sparse.block_mask import BlockMask
 from sparseattn_core.recipes import given
@@ -36,7 +36,7 @@ class MasksHandler(SelectingHandler):
         self._masks, self._density = masks, masks.density
         self._settings = Settings.parse(masks.settings.model_dump() | given(int8_qk=options.int8_qk), "Settings")
         block_size = self._settings.block_size
-        self._can_select = self._settings.preset == "default" and block_size >= 4 and block_size.bit_count() == 1
+        self._can_select = self._settings.preset == "default" and can_select_with(block_size)
         self._pattern = selection_pattern(block_size, self._settings.int8_qk) if self._can_select else self._settings
         self._set_of_grid = {s.grid: n for n, s in enumerate(masks.header.sets) if s.transformer == transformer}
         self._on_device: dict[tuple[int, int, int, int | None], BlockMask] = {}
@@ -62,7 +62,9 @@ class MasksHandler(SelectingHandler):
         density = self._masks.layer_densities[mask_set][phase][layer]
         backend, exact, key_mask = self._begin_sparse(call, projections, key_mask, density)
         mask, order = self._mask(mask_set, phase, layer, heads.local, v.device), settings.token_order(call.grid, v)
-        return attend_projections(projections, order, mask, settings, exact, key_mask, backend, self._stats)
+        return attend_projections(
+            projections, order, mask, settings, exact, key_mask, backend, settings.correction, self._stats
+        )
 
     def _phase(self, call: Call) -> int | None:
         mask_set = self._set_of_grid.get(call.grid)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sinksparse_plugin.selection.features import spread_positions
+from sinksparse_plugin.selection.sampling import spread_positions
 from sparseattn_core.block_sparse.blocks import valid_tokens
 from sparseattn_core.dense import without_cudnn
 from sparseattn_core.runs import CallReport, CallStats

@@ -61,7 +61,7 @@ class SelectingHandler(Attender):
         blocks = count_blocks(math.prod(call.grid), self._pattern.block_size)
         backend, exact, key_mask = self._begin_sparse(call, projections, key_mask, max(density, 1 / blocks))
         self._stats.selected_calls += 1
-        q, k, v, _ = prepare_projections(projections, None, exact, None, backend)
+        q, k, v, _, _ = prepare_projections(projections, backend)
         out = attend_selected(q, k, v, density, self._pattern, exact, key_mask, backend, gather_heads=heads.gather)
         self._stats.sample_error(q, k, v, key_mask, out)
         return out

@@ -2,10 +2,10 @@
 
 import math
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt, field_serializer
 
 from sinksparse_plugin.attention.call import Grid
 from sinksparse_plugin.calibration.statistics import Band
@@ -37,6 +37,10 @@ class StatisticsHeader(Header):
     fingerprints: dict[str, Fingerprint]
     bands: list[_BandRecord]
 
+    @field_serializer("settings")
+    def _only_observed(self, settings: Settings) -> dict[str, Any]:
+        return settings.observed()
+
 
 def save_bands(
     path: str | Path,
@@ -56,7 +60,7 @@ def save_bands(
 
 def load_bands(source: str | Path, settings: Settings, fingerprints: dict[str, Fingerprint]) -> Bands:
     header, tensors = load_artifact(source, StatisticsHeader)
-    if header.settings != settings:
+    if header.settings.observed() != settings.observed():
         raise MismatchError(f"{source} was gathered with other settings: {header.settings}. Use those, or start anew.")
     if header.fingerprints.keys() != fingerprints.keys():
         raise MismatchError(f"{source} was gathered on a pipeline with other transformers. Start anew.")

@@ -134,8 +134,8 @@ def _finished_generations(checkpoint: Path, settings: Settings, provenance: Prov
         return 0
     header = load_header(checkpoint, StatisticsHeader)
     done = len(header.provenance.seeds)
-    wanted = {**dict(settings), **dict(provenance), "seeds": provenance.seeds[:done]}
-    for key, found in {**dict(header.settings), **dict(header.provenance)}.items():
+    wanted = {**settings.observed(), **dict(provenance), "seeds": provenance.seeds[:done]}
+    for key, found in {**header.settings.observed(), **dict(header.provenance)}.items():
         if found != wanted[key]:
             raise MismatchError(
                 f"{checkpoint} is from a calibration with other {key}. Run that one, or delete the file."

@@ -10,7 +10,8 @@ from sparseattn_core.jit import with_fp_fusion
 
 _FEATURES, _SAMPLES = tl.constexpr(constants.FEATURES), tl.constexpr(constants.SAMPLE_TOKENS)
 _ROUNDS, _DAMPING = tl.constexpr(constants.SUBSPACE_ROUNDS), tl.constexpr(constants.DAMPING)
-_SAMPLE_TILE, _TOKEN_TILE = tl.constexpr(64), tl.constexpr(128)
+_STAGES, _WARPS = tl.constexpr(2), 8
+_SAMPLE_TILE, _TOKEN_TILE = tl.constexpr(128), tl.constexpr(128)
 
 
 @triton.jit
@@ -29,11 +30,11 @@ def _sampled(x, stride, samples, start, HEAD_DIM: tl.constexpr):
 @triton.jit
 def _moments(x, stride, samples, HEAD_DIM: tl.constexpr):
     """The mean, and the coordinates' mean square."""
-    sums, squares = tl.zeros([_SAMPLE_TILE, HEAD_DIM], tl.float32), tl.zeros([_SAMPLE_TILE, HEAD_DIM], tl.float32)
-    for start in tl.range(0, _SAMPLES, _SAMPLE_TILE, num_stages=1):
+    sums, squares = tl.zeros([HEAD_DIM], tl.float32), tl.zeros([HEAD_DIM], tl.float32)
+    for start in tl.static_range(0, _SAMPLES, _SAMPLE_TILE):
         tile = _sampled(x, stride, samples, start, HEAD_DIM)
-        sums, squares = sums + tile, squares + tile * tile
-    return tl.sum(sums, 0) / _SAMPLES, tl.sum(squares) / (_SAMPLES * HEAD_DIM)
+        sums, squares = sums + tl.sum(tile, 0), squares + tl.sum(tile * tile, 0)
+    return sums / _SAMPLES, tl.sum(squares) / (_SAMPLES * HEAD_DIM)
 
 
 @triton.jit
@@ -69,18 +70,19 @@ def _projections_of_sample_kernel(
 
     coordinate, feature = tl.arange(0, HEAD_DIM)[:, None], tl.arange(0, _FEATURES)[None, :]
     projection = (coordinate == feature * (HEAD_DIM // _FEATURES)).to(tl.float32)
+    # The products are in float16. Each factor is scaled to a size of about 1, and each sum is a mean.
     for _ in tl.range(_ROUNDS, num_stages=1):
-        directions = tl.zeros([HEAD_DIM, _FEATURES], tl.float32)
-        for start in tl.range(0, _SAMPLES, _SAMPLE_TILE, num_stages=1):
-            tile = (_sampled(x, x_stride, x_samples, start, HEAD_DIM) - mean) * tl.rsqrt(size * _SAMPLES)
-            directions = tl.dot(tile.T, tl.dot(tile, projection), directions)
+        directions, narrow = tl.zeros([HEAD_DIM, _FEATURES], tl.float32), projection.to(tl.float16)
+        for start in tl.range(0, _SAMPLES, _SAMPLE_TILE, num_stages=_STAGES):
+            tile = ((_sampled(x, x_stride, x_samples, start, HEAD_DIM) - mean) * tl.rsqrt(size)).to(tl.float16)
+            directions = tl.dot(tile.T, tl.dot(tile, narrow).to(tl.float16), directions)
+        narrow = (directions / tl.maximum(tl.max(tl.abs(directions)), 1e-30)).to(tl.float16)
         gram, projection = tl.zeros([_FEATURES, _FEATURES], tl.float32), tl.zeros([HEAD_DIM, _FEATURES], tl.float32)
-        for start in tl.range(0, _SAMPLES, _SAMPLE_TILE, num_stages=1):
-            others = (_sampled(y, y_stride, y_samples, start, HEAD_DIM) - y_mean) * tl.rsqrt(y_size * _SAMPLES)
-            # Cut to the tensor cores' 10 bits, so that both products below are exactly those of the same components.
-            components = (tl.dot(others, directions).to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
+        for start in tl.range(0, _SAMPLES, _SAMPLE_TILE, num_stages=_STAGES):
+            others = ((_sampled(y, y_stride, y_samples, start, HEAD_DIM) - y_mean) * tl.rsqrt(y_size)).to(tl.float16)
+            components = tl.dot(others, narrow).to(tl.float16)
             gram, projection = tl.dot(components.T, components, gram), tl.dot(others.T, components, projection)
-        projection = tl.dot(projection, _orthonormaliser(gram), input_precision="tf32x3")
+        projection = tl.dot(projection / _SAMPLES, _orthonormaliser(gram / _SAMPLES), input_precision="tf32x3")
 
     place = side * tl.num_programs(0) + head
     rounded = (projection * tl.rsqrt(size)).to(projections.dtype.element_ty)
@@ -106,14 +108,14 @@ def _features_kernel(q, k, strides, projections, offsets, features, num_queries,
     tl.store(features + (place * length + token) * _FEATURES + feature, result, token < length)
 
 
-def token_features_triton(q: Tensor, k: Tensor, samples: Tensor) -> tuple[Tensor, Tensor]:
+def token_features(q: Tensor, k: Tensor, samples: Tensor) -> tuple[Tensor, Tensor]:
     """`q` and `k` must be aligned."""
     (num_heads, num_queries, head_dim), length = q.shape, max(q.shape[1], k.shape[1])
     projections, features = (q.new_empty(2, num_heads, n, _FEATURES.value) for n in (head_dim, length))
     offsets, units = (q.new_empty(2, num_heads, *shape, dtype=torch.float32) for shape in ([_FEATURES.value], []))
     strides = *q.stride()[:2], *k.stride()[:2]
     _projections_of_sample_kernel[num_heads, 2](
-        q, k, strides, samples, samples.stride(0), projections, offsets, units, HEAD_DIM=head_dim, num_warps=4
+        q, k, strides, samples, samples.stride(0), projections, offsets, units, HEAD_DIM=head_dim, num_warps=_WARPS
     )
     _features_kernel[triton.cdiv(length, _TOKEN_TILE.value), num_heads, 2](
         q, k, strides, projections, offsets, features, num_queries, k.shape[1], HEAD_DIM=head_dim

@@ -25,7 +25,7 @@ def _prepare(
     position = group * TILE + tl.arange(0, TILE)[:, None]
     source = tl.minimum(position, seq_len - 1).to(tl.int64)
     if order is not None:
-        source = tl.load(order + source)
+        source = tl.load(order + source).to(tl.int64)
     x += batch * strides[0] + source * strides[1] + coordinate[None, :]
     if cos is not None:
         angles = batch * angle_strides[0] + source * angle_strides[1] + tl.arange(0, HEAD_DIM // 2) * angle_strides[2]
@@ -70,7 +70,7 @@ def _prepare(
 @triton.jit(do_not_specialize=["seq_len", "masked"])
 def _projections_kernel(
     q, k, v, q_strides, k_strides, v_strides, q_weight, k_weight, cos, sin, angle_strides, order,
-    out_q, out_k, out_v, pooled_k, pooled_v, log2_counts, num_heads, seq_len, masked, groups, eps,
+    out_q, out_k, out_v, mean_q, pooled_k, pooled_v, log2_counts, num_heads, seq_len, masked, groups, eps,
     HEAD_DIM: tl.constexpr, TILE: tl.constexpr, ALL_HEADS: tl.constexpr,
 ):  # fmt: skip
     if tl.program_id(1) == 0:
@@ -81,7 +81,7 @@ def _projections_kernel(
         )  # fmt: skip
     elif tl.program_id(1) == 1:
         _prepare(
-            q, q_strides, q_weight, cos, sin, angle_strides, order, out_q, None, num_heads, seq_len, masked, groups,
+            q, q_strides, q_weight, cos, sin, angle_strides, order, out_q, mean_q, num_heads, seq_len, masked, groups,
             eps,
             HEAD_DIM, TILE, ALL_HEADS,
         )  # fmt: skip
@@ -109,8 +109,10 @@ def prepare(
     order: Tensor | None,
     masked: int,
     group_size: int | None,
-) -> tuple[Tensor, Tensor, Tensor, Pooled | None]:
-    """Queries, keys and values (batch, heads, tokens, head dim), and the first `masked` tokens' groups if asked.
+    pools_queries: bool,
+) -> tuple[Tensor, Tensor, Tensor, Pooled | None, Tensor | None]:
+    """Queries, keys and values (batch, heads, tokens, head dim), and the first `masked` tokens' groups if asked:
+    the pooled keys and values, and the mean queries.
 
     The first eight arguments are the fields of `Projections`.
     """
@@ -122,12 +124,13 @@ def prepare(
     out_q, out_k, out_v = (v.new_empty(batch, num_heads, seq_len, head_dim) for _ in range(3))
     tile, groups = group_size or 32, count_groups(masked, group_size) if group_size else 0
     pooled = Pooled.empty(out_k, groups) if groups else None
+    mean_q = torch.empty_like(pooled.keys) if pooled and pools_queries else None
     spans_heads = q_weight is not None and len(q_weight) > head_dim
     with torch.cuda.device_of(v):
         _projections_kernel[max(triton.cdiv(seq_len, tile), groups), 3, batch](
             q, k, v, q.stride()[:2], k.stride()[:2], v.stride()[:2], q_weight, k_weight,
-            cos, sin, cos.stride(), order, out_q, out_k, out_v, *pooled or (None,) * 3,
+            cos, sin, cos.stride(), order, out_q, out_k, out_v, mean_q, *pooled or (None,) * 3,
             num_heads, seq_len, masked, groups, eps,
             HEAD_DIM=head_dim, TILE=tile, ALL_HEADS=spans_heads, **_LAUNCH,
         )  # fmt: skip
-    return out_q, out_k, out_v, pooled
+    return out_q, out_k, out_v, pooled, mean_q

@@ -66,7 +66,7 @@ class Masks:
         return torch.tensor([_density(head[None]) for head in bits.flatten(0, 2)]).view(bits.shape[:3])
 
     def require_addable(self, settings: Settings, fingerprints: dict[str, Fingerprint]) -> None:
-        for key, value in self.settings:
+        for key, value in self.settings.observed().items():
             if value != (found := getattr(settings, key)):
                 raise MismatchError(f"{self.source} has {key} {value}, not {found}. Use that, or make another file.")
         for name in self.header.fingerprints.keys() & fingerprints.keys():

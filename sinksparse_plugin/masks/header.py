@@ -11,7 +11,7 @@ from sparseattn_core.schema import Schema, Share
 
 
 class Phase(Schema):
-    """A part of the generation with masks of its x."""
+    """A part of the generation with masks of its own."""
 
     lowest_noise: float = 0.0
     highest_noise: float = 1.0
@@ -69,7 +69,7 @@ class Addition(Schema):
 
 class MasksHeader(Header):
     kind = "masks"
-    format_version = 1
+    format_version = 2
 
     settings: Settings
     provenance: Provenance

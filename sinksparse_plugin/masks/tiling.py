@@ -33,4 +33,4 @@ def tiling(grid: tuple[int, int, int], block_size: int, tokens: int, device: tor
     """The order for a sequence whose tokens after the grid stay in place."""
     with torch.inference_mode(False):  # A later call may need gradients.
         rest = torch.arange(math.prod(grid), tokens, device="cpu")
-        return torch.cat([tiled_order(grid, block_size), rest]).to(device)
+        return torch.cat([tiled_order(grid, block_size), rest]).to(device, torch.int32)

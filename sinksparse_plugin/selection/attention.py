@@ -1,28 +1,28 @@
 """Sparse attention that needs no calibration."""
 
+import functools
 import math
 from collections.abc import Callable
-from typing import Any, cast
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sinksparse_plugin.kernels.constants import GROUPS_IN_BLOCK
-from sinksparse_plugin.kernels.sorted_keys import SortedKeys
-from sinksparse_plugin.selection import reference
+from sinksparse_plugin.kernels.keys import Keys
 from sinksparse_plugin.selection.regrouping import regroup
+from sinksparse_plugin.selection.steps import steps_for
 from sparseattn_core.backends import Backend, choose_backend
 from sparseattn_core.block_sparse.attention import attend
 from sparseattn_core.block_sparse.block_mask import BlockMask
 from sparseattn_core.block_sparse.blocks import count_blocks, needs_gradients, unsupported_block_reason
+from sparseattn_core.block_sparse.kernels.constants import GROUPS_IN_BLOCK
 from sparseattn_core.block_sparse.pattern import Pattern
 from sparseattn_core.errors import InputError
 from sparseattn_core.precision import product_dtype
 from sparseattn_core.schema import require_share
 
 DEFAULT_DENSITY, FEWEST_BLOCKS = 0.15, 4
-_GROUP_TILE = 128  # The kernels read groups in whole tiles.
 # From this process's block scores (heads, rows, blocks) to those of all the heads, and the place of its own among them.
 GatherHeads = Callable[[Tensor], tuple[Tensor, slice]]
 
@@ -103,8 +103,13 @@ def _check_inputs(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> N
         raise InputError(f"key_mask must be bool {[len(k), k.shape[2]]}, not {key_mask.dtype} {list(key_mask.shape)}.")
 
 
+def can_select_with(block_size: int) -> bool:
+    return isinstance(block_size, int) and GROUPS_IN_BLOCK <= block_size <= 2**16 and block_size.bit_count() == 1
+
+
+@functools.lru_cache(typed=True)
 def selection_pattern(block_size: int, int8_qk: bool = False) -> Pattern:
-    if not isinstance(block_size, int) or not GROUPS_IN_BLOCK <= block_size <= 2**16 or block_size.bit_count() != 1:
+    if not can_select_with(block_size):
         raise InputError(f"block_size must be a power of two from {GROUPS_IN_BLOCK} to 65,536, not {block_size!r}.")
     group_size = block_size // GROUPS_IN_BLOCK
     return Pattern(block_size=block_size, group_size=group_size, compensation="disjoint", int8_qk=int8_qk)
@@ -134,7 +139,7 @@ def attend_selected(
             _attend_sample(*sample, density, pattern, exact_tokens, backend, scale, gather_heads)
             for sample in zip(q, k, v, masks, strict=True)
         ]
-    return torch.stack(outputs) if len(outputs) > 1 else outputs[0][None]
+    return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
 
 def _attend_sample(
@@ -149,58 +154,50 @@ def _attend_sample(
     scale: float,
     gather_heads: GatherHeads | None,
 ) -> Tensor:
-    steps: Any = reference
     if backend == "triton":
-        from sinksparse_plugin.kernels import mean_queries as steps
         from sparseattn_core.block_sparse.kernels.tiles import aligned
 
         q, k, v = map(aligned, (q, k, v))
-    block_size, group_size, log2_scale = pattern.block_size, pattern.group_size, scale * math.log2(math.e)
-    num_queries, num_keys = q.shape[1], k.shape[1]
-    masked = max(num_queries, num_keys) - exact_tokens  # The shorter side is filled up with absent tokens.
-    grouping = masked, group_size, count_blocks(masked, group_size * _GROUP_TILE) * _GROUP_TILE
+    steps, block_size, log2_scale = steps_for(backend), pattern.block_size, scale * math.log2(math.e)
+    num_queries, length = q.shape[1], k.shape[1]
+    masked = max(num_queries, length) - exact_tokens  # The shorter side is filled up with absent tokens.
 
-    valid_mask = None
-    if has_padding := num_queries != num_keys or (key_mask is not None and not exact_tokens):
-        valid_mask = torch.stack([torch.arange(masked, device=q.device) < length for length in (num_queries, num_keys)])
+    valid_mask = num_keys = None
+    if num_queries != length or (key_mask is not None and not exact_tokens):
+        valid_mask = torch.stack([torch.arange(masked, device=q.device) < n for n in (num_queries, length)])
         if key_mask is not None:
-            valid_mask[1, :num_keys] = key_mask
+            valid_mask[1, :length] = key_mask
+        # The sort puts the padding last. With no valid key, the first position's zeros give outputs of zero.
+        num_keys, key_mask = valid_mask[1].sum(dtype=torch.int32).clamp(min=1), None
 
     # 1. Regroup by content.
     with torch.no_grad():
-        q_order, k_order, features, units = regroup(q[:, :masked], k[:, :masked], valid_mask, block_size, backend)
-        spreads = steps.gather_groups(features, q_order, *grouping)[2] * units[:, None]
+        q_order, k_order, features, units = regroup(q[:, :masked], k[:, :masked], valid_mask, block_size, steps)
+        spreads = steps.gather_groups(features, q_order, masked, pattern.group_size, copies=False)[2] * units[:, None]
         del features
     if exact_tokens:
         q_order, k_order = _with_exact(q_order, exact_tokens, None), _with_exact(k_order, exact_tokens, key_mask)
-    q, mean_q, _, _ = steps.gather_groups(q, q_order, *grouping)
-    k, pooled_k, _, log2_counts = steps.gather_groups(k, k_order, *grouping)
-    v, pooled_v, variances, _ = steps.gather_groups(v, k_order, *grouping)
-    keys = SortedKeys(
-        k, v, k_order[0].clone(), pooled_k, pooled_v, log2_counts, variances, masked, block_size, has_padding
-    )
+    key_mask = None if key_mask is None else key_mask[None].contiguous()
+    q, mean_q, _, _ = steps.gather_groups(q, q_order, masked, pattern.group_size)
+    k, pooled_k, _, log2_counts = steps.gather_groups(k, k_order, masked, pattern.group_size)
+    v, pooled_v, variances, _ = steps.gather_groups(v, k_order, masked, pattern.group_size)
+    keys = Keys(k, v, pooled_k, pooled_v, log2_counts, block_size, exact_tokens, key_mask, num_keys)
 
     # 2. Score the blocks with each group's mean query, and keep the best.
-    dense = steps.attend_densely(mean_q, keys, log2_scale)
     with torch.no_grad():
-        scores = steps.score_blocks(mean_q, spreads, dense, keys, log2_scale)
-        # Each row's heaviest block, by its first mean query.
-        references, dense = dense[2][:, : GROUPS_IN_BLOCK * scores.shape[2] : GROUPS_IN_BLOCK].argmax(2), dense[0]
-        num_columns = (keys.order[::block_size] >= 0).sum() if has_padding else scores.shape[2]
-        kept = _best_blocks(
-            scores, density, count_blocks(num_queries - exact_tokens, block_size), num_columns, gather_heads
+        masses, num_rows = (
+            steps.block_masses(mean_q, keys, log2_scale),
+            count_blocks(num_queries - exact_tokens, block_size),
         )
+        scores, references = steps.score_blocks(masses, spreads, variances, keys, num_rows)
+        scores, local_heads = gather_heads(scores) if gather_heads else (scores, slice(None))
+        mask = BlockMask(steps.keep_best(scores, density)[:, local_heads], references, num_keys)
 
-    # 3. Attend. 4. Correct by what that makes of the mean queries.
-    hybrid, bits = steps.attend_hybrid(mean_q, keys, kept, log2_scale)
-    mask, pooled = (
-        BlockMask(bits, kept.sum(-1), references.int().contiguous()),
-        (pooled_k[None], pooled_v[None], log2_counts[None]),
-    )
-    key_mask = keys.order[None, -exact_tokens:] >= 0 if key_mask is not None or num_keys < num_queries else None
-    out = attend(q[None], k[None], v[None], mask, pattern, exact_tokens, key_mask, backend, None, pooled, scale)[0]
-    del q, k, v, keys  # The result can take their memory.
-    return steps.scatter_corrected(out, dense, hybrid, q_order, masked, group_size, num_queries)
+    # 3. Attend, and correct by what that makes of the mean queries.
+    corrections = steps.corrections(mean_q, keys, mask.bits, masses, log2_scale)
+    del masses, scores  # The result can take their memory.
+    out = attend(q, k, v, mask, pattern, exact_tokens, key_mask, backend, q_order, keys[2:5], scale, corrections)
+    return out[:, :num_queries]
 
 
 def _with_exact(order: Tensor, exact_tokens: int, exact_mask: Tensor | None) -> Tensor:
@@ -208,19 +205,3 @@ def _with_exact(order: Tensor, exact_tokens: int, exact_mask: Tensor | None) -> 
     exact = torch.arange(order.shape[1], order.shape[1] + exact_tokens, dtype=order.dtype, device=order.device)
     exact = exact if exact_mask is None else exact.where(exact_mask, -1)
     return torch.cat([order, exact.expand(len(order), -1)], dim=1)
-
-
-def _best_blocks(
-    scores: Tensor, density: float, num_rows: int, num_columns: int | Tensor, gather_heads: GatherHeads | None
-) -> Tensor:
-    """The best `density` of the blocks that hold tokens, over all the heads. Each row keeps its best."""
-    scores, local = gather_heads(scores) if gather_heads else (scores, slice(None))
-    rows = scores[:, :num_rows].nan_to_num()
-    rows.scatter_(2, rows.argmax(2, keepdim=True), torch.inf)
-    # By rank and not by a threshold, since under sharp attention most scores underflow, and tie at zero.
-    ranking, all_rows = rows.flatten().argsort(descending=True, stable=True), len(rows) * num_rows
-    count = round(density * all_rows * 2**16) * num_columns >> 16
-    count = max(count, all_rows) if isinstance(count, int) else count.clamp(min=all_rows)
-    kept = torch.empty_like(ranking, dtype=torch.bool)
-    kept = kept.scatter_(0, ranking, torch.arange(len(ranking), device=rows.device) < count).view(rows.shape)[local]
-    return kept if num_rows == rows.shape[2] else F.pad(kept, (0, 0, 0, rows.shape[2] - num_rows))

@@ -4,41 +4,19 @@ A key is described by its products with a sample of the queries. A query is desc
 the keys, less their mean, which no softmax sees. The features are the leading principal components of those products.
 """
 
-import functools
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sinksparse_plugin.kernels.constants import DAMPING, FEATURES, SUBSPACE_ROUNDS
-from sparseattn_core.backends import Backend
+from sinksparse_plugin.kernels.constants import DAMPING, FEATURES, SAMPLE_TOKENS, SUBSPACE_ROUNDS
 
 
-@functools.lru_cache(maxsize=64)
-def spread_positions(count: int, length: int, device: torch.device) -> Tensor:
-    """By the golden ratio, which spreads them evenly and matches no grid's width. They repeat if there are too few."""
-    with torch.inference_mode(False):
-        return torch.arange(count, device=device) * 40503 % 2**16 * length >> 16
-
-
-def sample_positions(count: int, length: int, valid_mask: Tensor | None, device: torch.device) -> Tensor:
-    """(2, count): valid queries, and valid keys. `valid_mask` is (2, length)."""
-    if valid_mask is None:
-        return spread_positions(count, length, device).expand(2, -1)
-    ranks = spread_positions(count, 2**16, device) * valid_mask.sum(1, keepdim=True) >> 16
-    return (~valid_mask).byte().argsort(stable=True).gather(1, ranks)
-
-
-def token_features(q: Tensor, k: Tensor, samples: Tensor, backend: Backend) -> tuple[Tensor, Tensor]:
+def token_features(q: Tensor, k: Tensor, samples: Tensor) -> tuple[Tensor, Tensor]:
     """The features (2, heads, the longer length, features) of the queries and the keys, and their units (2, heads).
 
     Features are about 1 in size, which float16 can hold. Times its unit, a squared distance is one between products.
     """
-    if backend == "triton":
-        from sinksparse_plugin.kernels.features import token_features_triton
-
-        return token_features_triton(q, k, samples)
-    x = torch.stack([q[:, samples[0]], k[:, samples[1]]]).float()
+    x = torch.stack([q[:, samples[0, :SAMPLE_TOKENS]], k[:, samples[1, :SAMPLE_TOKENS]]]).float()
     means = x.mean(2, keepdim=True)
     x, others = x - means, torch.stack([x[1] - means[1], x[0]])
     # The floors keep the features finite when the tokens are all equal.

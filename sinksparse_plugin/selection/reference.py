@@ -1,7 +1,6 @@
-"""The steps of run-time selection that follow the regrouping, in PyTorch. `kernels/mean_queries.py` has their kernels.
+"""The steps of run-time selection, in PyTorch. `kernels/selection.py` has the same functions as kernels.
 
-Tensors are one sample's, (heads, tokens or groups, head dim). Logits are in base 2, and `scale` gives them from the
-products.
+Logits are in base 2, and `scale` gives them from the products.
 """
 
 import math
@@ -10,108 +9,153 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sinksparse_plugin.kernels.constants import GROUPS_IN_BLOCK, MASS_WEIGHT
-from sinksparse_plugin.kernels.sorted_keys import SortedKeys
-from sinksparse_plugin.selection.regrouping import take
-from sparseattn_core.block_sparse.bits import pack_bits
-from sparseattn_core.block_sparse.blocks import split_blocks
+from sinksparse_plugin.kernels.constants import MASS_WEIGHT, NO_LOGIT, SQUARINGS
+from sinksparse_plugin.kernels.keys import Keys
+from sinksparse_plugin.selection.features import token_features as token_features
+from sparseattn_core.block_sparse.bits import pack_bits, unpack_bits
+from sparseattn_core.block_sparse.blocks import split_blocks, valid_tokens
+from sparseattn_core.block_sparse.kernels.constants import GROUPS_IN_BLOCK
 from sparseattn_core.devices import chunk_rows
 from sparseattn_core.precision import at_least_float32
 
-_NO_LOGIT = -1e30  # Finite, so that a sample with no valid key gets zeros.
+
+def take(x: Tensor, order: Tensor) -> Tensor:
+    """`x` (heads, tokens, width) in this order, with zeros where it has no token."""
+    return x[torch.arange(len(x), device=x.device)[:, None], order].masked_fill_(order[..., None] < 0, 0)
 
 
-def gather_groups(x: Tensor, order: Tensor, masked: int, group_size: int, num_groups: int) -> tuple[Tensor, ...]:
-    """`x` in this order, and each group's mean, total variance, and log2 of its number of tokens."""
-    in_order, room = take(x, order), (0, num_groups * group_size - masked)
+def halve(features: Tensor, order: Tensor, run_len: int, leaf_len: int) -> Tensor:
+    """Split each run of `order` at its median along its principal direction, then each half, down to the leaves."""
+    length, run_len = order.shape[1], min(run_len, 1 << (order.shape[1] - 1).bit_length())
+    order, features = F.pad(order, (0, -length % run_len), value=-1), features.float()
+    while run_len > leaf_len:
+        segments = split_blocks(order, run_len, -1)
+        x, is_token = split_blocks(take(features, order), run_len, -2), (segments >= 0)[..., None]
+        x = (x - x.sum(2, keepdim=True) / is_token.sum(2, keepdim=True).clamp(min=1)) * is_token
+        power = x.mT @ x
+        for _ in range(SQUARINGS):  # Every column of a high power of the covariance lies along the direction.
+            power = power / power.diagonal(dim1=2, dim2=3).amax(-1)[..., None, None].clamp(min=1e-30)
+            power = power @ power
+        direction = power.take_along_dim(power.diagonal(dim1=2, dim2=3).argmax(-1)[..., None, None], 3)
+        along = (x @ direction).nan_to_num().where(is_token, torch.inf)[..., 0]
+        order, run_len = segments.gather(2, along.argsort(stable=True)).flatten(1), run_len // 2
+    return order[:, :length]
+
+
+def nearest_anchors(features: Tensor, anchors: Tensor) -> Tensor:
+    pairs = zip(features.float(), anchors.float(), strict=True)
+    return torch.stack([(x @ a.T - a.square().sum(-1) / 2).argmax(-1) for x, a in pairs]).byte()
+
+
+def gather_groups(
+    x: Tensor, order: Tensor, masked: int, group_size: int, copies: bool = True
+) -> tuple[Tensor | None, Tensor, Tensor, Tensor]:
+    """One sample's `x` in this order, and each group's mean, total variance, and log2 of its number of tokens.
+
+    All but the variances have a batch axis. The first `masked` positions are grouped, and filled up with empty groups.
+    """
+    in_order, room = take(x, order), (0, -masked % (GROUPS_IN_BLOCK * group_size))
     groups = split_blocks(F.pad(at_least_float32(in_order[:, :masked]), (0, 0, *room)), group_size, -2)
-    is_token = split_blocks(F.pad(order[0, :masked] >= 0, room), group_size, -1)
+    is_token = split_blocks(F.pad(order[:, :masked] >= 0, room), group_size, -1)
     counts = is_token.sum(-1).to(groups)
-    means = groups.sum(2) / counts.clamp(min=1)[:, None]
+    means = groups.sum(2) / counts.clamp(min=1)[..., None]
     variances = ((groups - means[:, :, None]).square().sum(-1) * is_token).sum(-1) / counts.clamp(min=1)
-    return in_order, means.to(x.dtype), variances, counts.log2()
+    return in_order[None] if copies else None, means.to(x.dtype)[None], variances, counts[:1].log2()
 
 
-def _chunks(mean_q: Tensor, k: Tensor) -> list[slice]:
-    step = GROUPS_IN_BLOCK * chunk_rows(GROUPS_IN_BLOCK * k.shape[0] * k.shape[1], k.device)
-    return [slice(start, start + step) for start in range(0, mean_q.shape[1], step)]
+def _chunks(keys: Keys) -> list[slice]:
+    """Of the mean queries."""
+    step, end = chunk_rows(keys.k.shape[:3].numel(), keys.k.device), keys.num_blocks * GROUPS_IN_BLOCK
+    return [slice(start, min(start + max(step, 32), end)) for start in range(0, end, max(step, 32))]
 
 
-def _logits(q: Tensor, k: Tensor, scale: float, is_seen: Tensor) -> Tensor:
-    return (at_least_float32(q) * scale @ k.mT).where(is_seen, _NO_LOGIT)
+def _in_columns(keys: Keys) -> tuple[Tensor, Tensor, Tensor]:
+    """Keys, values and their valid mask, with the blocks and the exact tokens each filled up to whole columns."""
+    valid_mask = valid_tokens(keys.k, keys.key_mask)[:, None, :, None]
+    if keys.num_keys is not None:
+        valid_mask = valid_mask & (torch.arange(keys.k.shape[2], device=keys.k.device)[:, None] < keys.num_keys)
+
+    def filled(x: Tensor) -> Tensor:
+        parts = x.split([keys.masked, keys.exact_tokens], 2)
+        return torch.cat([F.pad(part, (0, 0, 0, -part.shape[2] % keys.block_size)) for part in parts], dim=2)
+
+    return filled(at_least_float32(keys.k)), filled(at_least_float32(keys.v)), filled(valid_mask).mT
 
 
-def _softmax2(logits: Tensor) -> Tensor:
-    return (logits * math.log(2)).softmax(-1)
+def _pooled_logits(mean_q: Tensor, keys: Keys, scale: float) -> Tensor:
+    groups = slice(keys.num_blocks * GROUPS_IN_BLOCK)
+    products = at_least_float32(mean_q) @ at_least_float32(keys.pooled_k[:, :, groups]).mT
+    return (products * scale + keys.log2_counts[:, None, None, groups]).clamp(min=NO_LOGIT)
 
 
-def attend_densely(mean_q: Tensor, keys: SortedKeys, scale: float) -> tuple[Tensor, Tensor, Tensor]:
-    """The mean queries' outputs, log2 of their softmax denominators, and log2 of each block's part of those."""
-    k, v, valid_mask, results = at_least_float32(keys.k), at_least_float32(keys.v), keys.order >= 0, []
-    for chunk in _chunks(mean_q, k):
-        logits = _logits(mean_q[:, chunk], k, scale, valid_mask)
-        weights = _softmax2(logits)
-        normalisers = logits.amax(-1) - weights.amax(-1).log2()
-        masses = split_blocks(weights[..., : keys.masked], keys.block_size, -1).sum(-1)
-        results.append((weights @ v, normalisers, masses.log2() + normalisers[..., None]))
-    outputs, normalisers, log_masses = (torch.cat(parts, dim=1) for parts in zip(*results, strict=True))
-    return outputs, normalisers, log_masses
+def _log2_sum(logits: Tensor) -> Tensor:
+    return (logits * math.log(2)).logsumexp(-1) / math.log(2)
+
+
+@torch.no_grad()
+def block_masses(mean_q: Tensor, keys: Keys, scale: float) -> tuple[Tensor, Tensor]:
+    """log2 of each column's part of the mean queries' softmax denominators: from its keys, and from its pooled groups.
+
+    Both are (batch, heads, mean queries, columns). The second has only the blocks' columns, or anything in the others.
+    """
+    (k, _, is_key), masses, pooled_masses = _in_columns(keys), [], []
+    for chunk in _chunks(keys):
+        logits = (at_least_float32(mean_q[:, :, chunk]) * scale @ k.mT).where(is_key, NO_LOGIT)
+        masses.append(_log2_sum(split_blocks(logits, keys.block_size, -1)))
+        pooled_masses.append(
+            _log2_sum(split_blocks(_pooled_logits(mean_q[:, :, chunk], keys, scale), GROUPS_IN_BLOCK, -1))
+        )
+    return torch.cat(masses, dim=2), torch.cat(pooled_masses, dim=2)
 
 
 def score_blocks(
-    mean_q: Tensor,
-    spreads: Tensor,
-    dense: tuple[Tensor, Tensor, Tensor],
-    keys: SortedKeys,
-    scale: float,
-) -> Tensor:
-    """(heads, rows, blocks): the error that is expected from pooling each block, once the correction has been added.
+    masses: tuple[Tensor, Tensor], spreads: Tensor, variances: Tensor, keys: Keys, num_rows: int
+) -> tuple[Tensor, Tensor]:
+    """One sample's scores (heads, rows, blocks), and each row's heaviest block.
 
-    For a mean query with output o, a block has the softmax mass m, and its pooled groups have m̂. Its score is
-    spread · ((m − m̂)² + m² / 10) · E‖v − o‖². The correction removes the error of the mean query itself, and what is
-    left grows with the `spreads`: the variance of a group's logits about the mean query's.
+    A score is the error that is expected from pooling the block, once the correction has been added. For a mean query,
+    a block has the softmax mass m, and its pooled groups have m̂. Its score is spread · ((m − m̂)² + m² / 10) · Var(v).
+    The correction removes the error of the mean query itself, and what is left grows with the `spreads`: the variance
+    of a group's logits about the mean query's. `variances` are those of the values within each group.
+
+    A row's best score is infinite, so that it is kept. A pair of blocks has -1 if either holds no token.
     """
-    outputs, normalisers, log_masses = dense
-    pooled_k, pooled_v, log2_counts = at_least_float32(keys.pooled_k), at_least_float32(keys.pooled_v), keys.log2_counts
-    num_blocks, counts = log_masses.shape[-1], log2_counts.exp2()
-
-    def by_block(x: Tensor) -> Tensor:
-        return split_blocks(x, GROUPS_IN_BLOCK, -1).sum(-1)[..., :num_blocks]
-
-    masses = (log_masses - normalisers[..., None]).exp2()
-    pooled_masses = by_block(
-        (at_least_float32(mean_q) * scale @ pooled_k.mT + log2_counts - normalisers[..., None]).exp2()
+    blocks, denominators = keys.num_blocks, _log2_sum(masses[0][0])[..., None]
+    mass, pooled_mass = ((x[0, ..., :blocks] - denominators).clamp(max=0).exp2() for x in masses)
+    spreads, variances = (x[:, : blocks * GROUPS_IN_BLOCK].unflatten(1, (blocks, -1)) for x in (spreads, variances))
+    errors = ((mass - pooled_mass).square() + MASS_WEIGHT * mass.square()).unflatten(1, (blocks, -1))
+    scores = ((spreads[..., None] * errors).sum(2) * variances.sum(2)[:, None]).nan_to_num()
+    scores.scatter_(2, scores.argmax(2, keepdim=True), torch.inf)
+    block = torch.arange(blocks, device=scores.device)
+    is_pair = (block[:, None] < num_rows) & (
+        block * keys.block_size < (keys.masked if keys.num_keys is None else keys.num_keys)
     )
-    distances = torch.cdist(outputs, pooled_v).square() + keys.value_variances[:, None]
-    distances = by_block(distances * counts) / by_block(counts).clamp(min=1)
-    errors = spreads[..., None] * ((masses - pooled_masses).square() + MASS_WEIGHT * masses.square()) * distances
-    return by_block(errors.mT).mT
+    return scores.where(is_pair, -1), mass.unflatten(1, (blocks, -1)).sum(2).argmax(2).int()
 
 
-def attend_hybrid(mean_q: Tensor, keys: SortedKeys, kept: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """The mean queries' outputs under their rows of the mask `kept` (heads, rows, blocks), and that mask's bits."""
-    k, v, pooled_k, pooled_v = map(at_least_float32, (keys.k, keys.v, keys.pooled_k, keys.pooled_v))
-    log2_counts, valid_mask, masked, block_size = keys.log2_counts, keys.order >= 0, keys.masked, keys.block_size
-    bits, outputs = pack_bits(kept[None]), []
-    kept = F.pad(kept, (0, len(log2_counts) // GROUPS_IN_BLOCK - kept.shape[1]) * 2).repeat_interleave(
-        GROUPS_IN_BLOCK, 1
-    )
-    for chunk in _chunks(mean_q, k):
-        is_exact = F.pad(
-            kept[:, chunk].repeat_interleave(block_size, 2)[..., :masked], (0, k.shape[1] - masked), value=True
+def keep_best(scores: Tensor, density: float) -> Tensor:
+    """The bits of the mask that keeps the best `density` of all the heads' pairs of blocks, and each row's best."""
+    # By rank and not by a threshold, since under sharp attention most scores underflow, and tie at zero.
+    ranks = scores.flatten().argsort(descending=True, stable=True).argsort().view(scores.shape)
+    return pack_bits((ranks < ((scores >= 0).sum() * density).round()) | scores.isinf())[None]
+
+
+def corrections(mean_q: Tensor, keys: Keys, bits: Tensor, masses: object, scale: float) -> Tensor:
+    """dense(q̄) − hybrid(q̄) for each mean query q̄, under its row of a mask that the batch shares.
+
+    Only the kernels need `masses`.
+    """
+    (k, v, is_key), results = _in_columns(keys), []
+    pooled_v = at_least_float32(keys.pooled_v[:, :, : keys.num_blocks * GROUPS_IN_BLOCK])
+    kept = unpack_bits(bits, keys.num_blocks).repeat_interleave(GROUPS_IN_BLOCK, 2)
+    for chunk in _chunks(keys):
+        logits = (at_least_float32(mean_q[:, :, chunk]) * scale @ k.mT).where(is_key, NO_LOGIT)
+        is_exact = F.pad(kept[:, :, chunk], (0, keys.num_columns - keys.num_blocks), value=True)
+        exact_logits = logits.where(is_exact.repeat_interleave(keys.block_size, 3), NO_LOGIT)
+        is_pooled = ~kept[:, :, chunk].repeat_interleave(GROUPS_IN_BLOCK, 3)
+        pooled_logits = _pooled_logits(mean_q[:, :, chunk], keys, scale).where(is_pooled, NO_LOGIT)
+        dense, hybrid = (
+            (x * math.log(2)).softmax(-1) for x in (logits, torch.cat([exact_logits, pooled_logits], dim=3))
         )
-        is_pooled = ~kept[:, chunk].repeat_interleave(GROUPS_IN_BLOCK, 2) & log2_counts.isfinite()
-        exact_logits = _logits(mean_q[:, chunk], k, scale, is_exact & valid_mask)
-        pooled_logits = _logits(mean_q[:, chunk], pooled_k, scale, is_pooled) + log2_counts.clamp(min=0)
-        weights = _softmax2(torch.cat([exact_logits, pooled_logits], dim=-1))
-        outputs.append(weights[..., : k.shape[1]] @ v + weights[..., k.shape[1] :] @ pooled_v)
-    return torch.cat(outputs, dim=1), bits
-
-
-def scatter_corrected(
-    out: Tensor, dense: Tensor, hybrid: Tensor, order: Tensor, masked: int, group_size: int, num_queries: int
-) -> Tensor:
-    """`out` (tokens, heads, head dim) in the model's order, with each group's correction added."""
-    corrections = (dense - hybrid).repeat_interleave(group_size, 1)[:, :masked]
-    corrected = (out.transpose(0, 1) + F.pad(corrections, (0, 0, 0, len(out) - masked))).to(out.dtype)
-    return take(corrected, order[:, :num_queries].argsort()).transpose(0, 1)
+        results.append((dense - hybrid[..., : k.shape[2]]) @ v - hybrid[..., k.shape[2] :] @ pooled_v)
+    return torch.cat(results, dim=2).to(mean_q.dtype)

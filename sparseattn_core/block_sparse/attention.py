@@ -3,12 +3,14 @@
 from typing import cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from sparseattn_core.backends import Backend, choose_backend
 from sparseattn_core.block_sparse.bits import pack_bits
 from sparseattn_core.block_sparse.block_mask import BlockMask
 from sparseattn_core.block_sparse.blocks import check_inputs, count_blocks, needs_gradients, unsupported_block_reason
+from sparseattn_core.block_sparse.kernels.constants import GROUPS_IN_BLOCK
 from sparseattn_core.block_sparse.pattern import Compensation, Pattern
 from sparseattn_core.block_sparse.quantisation import without_padding
 from sparseattn_core.block_sparse.reference import hybrid_attention_torch
@@ -93,31 +95,30 @@ def attend(
     places: Tensor | None = None,
     pooled: tuple[Tensor, ...] | None = None,
     scale: float | None = None,
+    corrections: Tensor | None = None,
 ) -> Tensor:
-    """On checked inputs: (batch, tokens, heads, head dim), with the tokens at their `places`.
+    """On checked inputs: (batch, tokens, heads, head dim).
 
-    `pooled` spares the kernels the pooling, if the caller's own kernel has done it.
+    Args:
+        places: int32 (tokens,) or (heads, tokens): where each query's output goes, or -1 for nowhere. The places that
+            are used must be the first ones, and the others hold anything.
+        pooled: The pooled groups, if the caller's own kernel has made them. The kernels need them with `num_keys`.
+        corrections: (batch, heads, 4 × blocks, head dim), each added to the outputs of a quarter of a query block.
     """
     if backend == "triton":
         from sparseattn_core.block_sparse.kernels.attention import hybrid_attention_triton
 
-        k, centre = without_padding(k, key_mask) if pattern.int8_qk else (k, None)
-        sizes = pattern.model_dump(include={"block_size", "group_size", "compensation"})
+        k, centre = without_padding(k, mask.key_mask(k, key_mask)) if pattern.int8_qk else (k, None)
         return hybrid_attention_triton(
-            q,
-            k,
-            v,
-            mask.bits,
-            mask.schedule,
-            exact_tokens,
-            key_mask,
-            places,
-            centre,
-            pooled,
-            scale=scale,
-            references=mask.references,
-            **sizes,
-        )
-    q = q if scale is None else q * (scale * q.shape[3] ** 0.5)
-    out = hybrid_attention_torch(q, k, v, mask.unpacked(), pattern, exact_tokens, key_mask).transpose(1, 2).to(q.dtype)
-    return out if places is None else out.new_empty(out.shape).index_copy_(1, places, out)
+            q, k, v, mask, exact_tokens, key_mask, places, corrections, centre, pooled, scale,
+            block_size=pattern.block_size, group_size=pattern.group_size, compensation=pattern.compensation,
+        )  # fmt: skip
+    scaled, masked = q if scale is None else q * (scale * q.shape[3] ** 0.5), q.shape[2] - exact_tokens
+    out = hybrid_attention_torch(scaled, k, v, mask.unpacked(), pattern, exact_tokens, mask.key_mask(k, key_mask))
+    if corrections is not None:
+        added = corrections.repeat_interleave(pattern.block_size // GROUPS_IN_BLOCK, 2)[:, :, :masked]
+        out = out + F.pad(added, (0, 0, 0, exact_tokens))
+    if places is not None:
+        sources = places.where(places >= 0, q.shape[2]).argsort()
+        out = out[:, torch.arange(q.shape[1], device=q.device)[:, None], sources]
+    return out.transpose(1, 2).to(q.dtype)

@@ -33,11 +33,12 @@ def launch_all(capability):
         mock.patch.object(type(attention._tuned_kernel), "_bench", every_tile),
         mock.patch.object(attention._tuned_kernel, "cache_results", False),
     ):
-        attend_projections(given, torch.arange(1000), mask, pattern, 40, valid_mask[:, -40:], "triton")
+        attend_projections(given, torch.arange(1000).int(), mask, pattern, 40, valid_mask[:, -40:], "triton", True)
         others = pattern.model_copy(update={"compensation": "paper", "int8_qk": True})
         attend(*[q.half()] * 3, mask, others, 0, valid_mask, "triton")
         with mock.patch("torch.Tensor.new_empty", torch.Tensor.new_zeros):  # No kernel runs to fill them.
             attend_selected(q, q, q, 0.3, pattern, 40, valid_mask[:, -40:], "triton")
+            attend_selected(q, q, q, 0.3, pattern, 0, valid_mask, "triton")
     mass.block_sums_triton(q, q, valid_mask, 128, 1000)
     error.block_error_triton(q[:, :, :128], q, q, torch.empty(1, 128), valid_mask, 1000, 128, 32, True, 4.0)
 
@@ -56,8 +57,8 @@ def test_the_kernels_compile_use_tensor_cores_and_fit_shared_memory_at_every_til
                 "attention_kernel",
                 "mass_kernel",
                 "error_kernel",
-                "queries_kernel",
-                "score_kernel",
+                "masses_kernel",
+                "corrections_kernel",
                 "anchors_kernel",
                 "features_kernel",
                 "sample_kernel",

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -181,13 +182,38 @@ def test_8_bit_products_match_the_pytorch_path_and_an_offset_of_the_keys_costs_n
     assert error(found, rounded) < 0.3 * error(rounded, exact) + torch.finfo(dtype).eps
 
 
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES)
+@pytest.mark.parametrize(("tokens", "exact", "block_size"), [(300, 0, 64), (470, 70, 128)])
+def test_a_fixed_masks_correction_is_dense_less_hybrid_at_each_mean_query(dtype, tokens, exact, block_size):
+    q, k, v = inputs(tokens, 64, dtype)
+    masked, size, key_mask = tokens - exact, block_size // 4, padding("tail", tokens) if exact else None
+    mask = random_mask(1, 2, blocks=math.ceil(masked / block_size), device=DEVICE)
+    groups = [x.mean(2, keepdim=True).expand_as(x) for x in q[:, :, :masked].double().split(size, 2)]
+    means = torch.cat([*groups, q[:, :, masked:]], dim=2)
+    terms = [
+        single_softmax(x.double(), k.double(), v.double(), kept, block_size, size, "disjoint", exact, key_mask)
+        for x, kept in ((q, mask), (means, mask | True), (means, mask))
+    ]
+    angles = torch.zeros(1, tokens, 32, device=DEVICE)
+    given = Projections(*(x.transpose(1, 2) for x in (q, k, v)), angles.cos(), angles.sin(), None, None, 0.0)
+    pattern = Pattern(block_size=block_size, group_size=size, compensation="disjoint")
+    for backend in ("triton", "torch"):
+        tail = key_mask[:, masked:] if exact else None
+        found = attend_projections(given, None, BlockMask(pack_bits(mask)), pattern, exact, tail, backend, True)
+        assert error(found.transpose(1, 2), terms[0] + terms[1] - terms[2]) < 2 * torch.finfo(dtype).eps
+        assert error(found.transpose(1, 2), terms[0]) > 0.02
+
+
 def test_the_schedule_has_every_row_once_and_starts_a_long_row_early():
-    mask = torch.eye(40, dtype=torch.bool).repeat(1, 3, 1, 1)
-    mask[0, 2, 39] = True
-    schedule = BlockMask(pack_bits(mask)).schedule.tolist()
+    from sparseattn_core.block_sparse.kernels.block_lists import schedule_rows
+
+    counts = torch.ones(3, 41, dtype=torch.int32, device=DEVICE)
+    counts[2, 39] = 40
+    with mock.patch("sparseattn_core.block_sparse.kernels.block_lists.count_multiprocessors", return_value=1):
+        schedule = schedule_rows(counts).tolist()
     assert sorted(schedule) == list(range(120))
-    assert schedule[:80] == list(range(80))
-    assert schedule.index(119) < 110
+    assert schedule[:60] == list(range(60))
+    assert schedule.index(119) < 80
 
 
 def test_paper_groups_may_straddle_blocks():

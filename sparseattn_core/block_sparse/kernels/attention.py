@@ -25,8 +25,15 @@ import triton.language as tl
 from torch import Tensor
 
 from sparseattn_core.block_sparse.kernels import tiles
-from sparseattn_core.block_sparse.kernels.block_lists import disjoint_biases, list_blocks
-from sparseattn_core.block_sparse.kernels.block_rows import edge_biases, find_row, is_in_range, is_query
+from sparseattn_core.block_sparse.kernels.block_lists import key_range, list_blocks, schedule_rows
+from sparseattn_core.block_sparse.kernels.block_rows import (
+    UNSPECIALISED,
+    edge_biases,
+    find_row,
+    is_in_range,
+    is_query,
+    store_outputs,
+)
 from sparseattn_core.block_sparse.kernels.pooling import pool, valid_keys
 from sparseattn_core.block_sparse.kernels.quantisation import KEY_TILE, quantise
 from sparseattn_core.jit import with_fp_fusion
@@ -69,13 +76,11 @@ def _accumulate(
 
 
 @with_fp_fusion
-@triton.jit(
-    do_not_specialize=["seq_len", "masked", "mask_start", "num_heads", "heads_per_mask", "exact_programs", "rows"]
-)
+@triton.jit(do_not_specialize=UNSPECIALISED)
 def _attention_kernel(
     q, k, v, pooled_k, pooled_v, query_scales, key_scales, pooled_scales, biases, bits, lists, counts, schedule,
-    references, key_mask, places, result, out_of_range, num_heads, heads_per_mask, exact_programs, rows, groups,
-    seq_len, masked, mask_start, scale,
+    references, num_keys, key_mask, result, places, places_stride, corrections, out_of_range, num_heads, heads_per_mask,
+    exact_items, rows, groups, seq_len, masked, mask_start, scale,
     BLOCK: tl.constexpr, COMPENSATION: tl.constexpr, HEAD_DIM: tl.constexpr, PASS: tl.constexpr,
     HAS_MASK: tl.constexpr, MASK_IN_BLOCKS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
@@ -83,10 +88,10 @@ def _attention_kernel(
     if PASS == "repair":  # noqa: SIM102 (only this pass compiles the load)
         if tl.load(out_of_range + program) == 0:
             return
+    masked_keys, key_end = key_range(num_keys, masked, seq_len)
     batch, head, first_query, row_list, kept, edge, pooled, bias_row, near = find_row(
-        program, bits, lists, counts, schedule, references, num_heads, heads_per_mask, exact_programs, rows, groups,
-        seq_len, masked,
-        BLOCK, COMPENSATION,
+        program, bits, lists, counts, schedule, references, num_heads, heads_per_mask, exact_items, rows, groups,
+        seq_len, masked, masked_keys, BLOCK, COMPENSATION,
     )  # fmt: skip
 
     queries = q.load([batch, head, first_query, 0]).reshape(BLOCK, HEAD_DIM)
@@ -114,9 +119,9 @@ def _attention_kernel(
             out, denominator, running_max, queries, k, key_scales, v, batch, head, start, scale, bias, PASS
         )
 
-    for start in tl.range(tl.where(edge < seq_len, edge // KEYS * KEYS, seq_len), seq_len, KEYS, num_stages=1):
+    for start in tl.range(tl.where(edge < key_end, edge // KEYS * KEYS, key_end), key_end, KEYS, num_stages=1):
         edge_bias = edge_biases(
-            start + lanes, edge, first_query, key_mask, batch, seq_len, masked, mask_start, COMPENSATION, HAS_MASK
+            start + lanes, edge, first_query, key_mask, batch, key_end, masked, mask_start, COMPENSATION, HAS_MASK
         )
         out, denominator, running_max = _accumulate(
             out, denominator, running_max, queries, k, key_scales, v, batch, head, start, scale, edge_bias, PASS
@@ -131,15 +136,12 @@ def _attention_kernel(
             )  # fmt: skip
 
     positions = first_query + tl.arange(0, BLOCK)
-    is_stored = is_query(positions, first_query, seq_len, masked)
-    if places is not None:
-        positions = tl.load(places + positions, is_stored)
-    offsets = ((batch.to(tl.int64) * seq_len + positions[:, None]) * num_heads + head) * HEAD_DIM + tl.arange(
-        0, HEAD_DIM
-    )
-    tl.store(result + offsets, out * (1 / tl.where(denominator == 0, 1.0, denominator))[:, None], is_stored[:, None])
+    out *= (1 / tl.where(denominator == 0, 1.0, denominator))[:, None]
+    outputs, coordinates = (result, places, places_stride, corrections), tl.arange(0, HEAD_DIM)
+    store_outputs(out, positions, coordinates, first_query, batch, head, outputs, num_heads, seq_len, masked, BLOCK)
     if PASS == "fixed":
-        tl.store(out_of_range + program, tl.max((is_stored & ~is_in_range(denominator)).to(tl.int32), 0))
+        is_lost = is_query(positions, first_query, seq_len, masked) & ~is_in_range(denominator)
+        tl.store(out_of_range + program, tl.max(is_lost.to(tl.int32), 0))
 
 
 _tuned_kernel = triton.autotune(tiles.OTHER_TILES, key=["BLOCK", "HEAD_DIM"], cache_results=True)(_attention_kernel)
@@ -149,26 +151,26 @@ def hybrid_attention_triton(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    bits: Tensor,
-    schedule: Tensor,
+    mask: tuple[Tensor, Tensor | None, Tensor | None],
     exact_tokens: int,
     key_mask: Tensor | None,
     places: Tensor | None,
-    centre: Tensor | None,
+    corrections: Tensor | None,
+    centre: Tensor | None = None,
     pooled: tuple[Tensor, ...] | None = None,
-    *,
     scale: float | None = None,
-    references: Tensor | None = None,
+    *,
     block_size: int,
     group_size: int,
     compensation: str,
     on_hopper_kernel: bool | None = None,
 ) -> Tensor:
-    """(batch, tokens, heads, head dim), with each token's output at its place.
+    """The kernels of `attend`. `mask` has the fields of a `BlockMask`.
 
-    `bits`, `schedule` and `references` are a `BlockMask`'s. Given the keys' `centre`, queries and keys are multiplied
-    in 8 bits. It pools unless given `pooled`. Only the check of Hopper's kernel gives `on_hopper_kernel`.
+    Given the keys' `centre`, queries and keys are multiplied in 8 bits. Only the check of Hopper's kernel gives
+    `on_hopper_kernel`.
     """
+    bits, references, num_keys = mask[0].contiguous(), *mask[1:]
     (batch, num_heads, seq_len, head_dim), (masks, _, blocks, _) = q.shape, bits.shape
     masked, (q, k, v) = seq_len - exact_tokens, map(tiles.aligned, (q, k, v))
     key_mask = None if key_mask is None else key_mask.contiguous()
@@ -180,19 +182,22 @@ def hybrid_attention_triton(
         q.new_zeros(programs + 1, dtype=torch.int32),
     )
     with torch.cuda.device_of(q):
-        lists, counts = list_blocks(bits, masked // block_size)
         if pooled is None and compensation != "none":
             pooled = pool(k, v, key_mask, masked, group_size)
-        pooled_k, pooled_v, biases = pooled or (k, v, None)
-        if pooled and compensation == "disjoint":
-            biases = disjoint_biases(bits, pooled[2], block_size // group_size)
+        pooled_k, pooled_v, log2_counts = pooled or (k, v, None)
+        is_disjoint = compensation == "disjoint"
+        lists, counts, biases = list_blocks(
+            bits, num_keys, log2_counts if is_disjoint else None, masked, block_size, group_size
+        )
         query_scales = key_scales = pooled_scales = None
         if centre is not None:
             pooled_k, pooled_scales = quantise(pooled_k, triton.cdiv(masked, group_size), centre)
             (q, query_scales), (k, key_scales) = quantise(q, seq_len, None), quantise(k, seq_len, centre)
 
         arguments = (
-            biases, bits, lists, counts, schedule, references, key_mask, places, result, out_of_range,
+            biases if is_disjoint else log2_counts, bits, lists, counts, schedule_rows(counts), references, num_keys,
+            key_mask, result, places, seq_len if places is not None and places.ndim == 2 else 0, corrections,
+            out_of_range,
             num_heads, num_heads if masks > 1 else 0, exact_programs, masks * num_heads * blocks,
             pooled_k.shape[2] if pooled else 0, seq_len, masked, mask_start,
             math.log2(math.e) * (head_dim**-0.5 if scale is None else scale),
@@ -201,9 +206,8 @@ def hybrid_attention_triton(
         passes = ["running"] if v.dtype == torch.float16 else ["fixed", "repair"]
         is_usual = q.dtype == torch.bfloat16 and block_size == 128 and mask_start >= masked
         if on_hopper_kernel is None and is_usual:
-            on_hopper_kernel = hopper_kernel_works(
-                q.device, head_dim, compensation, key_mask is not None, places is not None, references is not None
-            )
+            optional = references, num_keys, key_mask, places, corrections
+            on_hopper_kernel = hopper_kernel_works(q.device, head_dim, compensation, *(x is not None for x in optional))
         if on_hopper_kernel:
             from sparseattn_core.block_sparse.kernels.hopper import fixed_pass
 
@@ -225,26 +229,31 @@ def hybrid_attention_triton(
 
 
 @functools.cache
-def hopper_kernel_works(
-    device: torch.device, head_dim: int, compensation: str, has_key_mask: bool, has_places: bool, has_references: bool
-) -> bool:
+def hopper_kernel_works(device: torch.device, head_dim: int, compensation: str, *is_given: bool) -> bool:
     """Whether this variant of Hopper's kernel compiles, and agrees with the general kernel on a small ragged problem.
 
     Gluon is experimental, so any release of Triton may break it. Triton's interpreter can't run it at all.
+    `is_given` says which optional tensors the variant has.
     """
     if not tiles.is_hopper(device) or triton.knobs.runtime.interpret:
         return False
-    seq_len, exact_tokens, noise = 700, 70, torch.Generator(device).manual_seed(0)
-    q, k, v = torch.randn(3, 2, 2, seq_len, head_dim, generator=noise, device=device, dtype=torch.bfloat16)
+    has_references, has_num_keys, has_key_mask, has_places, has_corrections = is_given
+    (seq_len, exact_tokens), noise = (630, 0) if has_num_keys else (700, 70), torch.Generator(device).manual_seed(0)
+    normal = functools.partial(torch.randn, generator=noise, device=device, dtype=torch.bfloat16)
     rows = torch.tensor([0b00001, 0b10110, 0b01100, 0b11111, 0b10001], dtype=torch.uint8, device=device)
-    key_mask = torch.rand(2, exact_tokens, generator=noise, device=device) < 0.7 if has_key_mask else None
-    places = torch.arange(seq_len, device=device).flip(0) if has_places else None
-    bits, schedule = rows.view(1, 1, -1, 1).repeat(1, 2, 1, 1), torch.arange(10, dtype=torch.int32, device=device)
-    sizes: dict[str, Any] = {"block_size": 128, "group_size": 32, "compensation": compensation}
-    sizes["references"] = schedule.flip(0) % 5 if has_references else None
-    run = functools.partial(
-        hybrid_attention_triton, q, k, v, bits, schedule, exact_tokens, key_mask, places, None, **sizes
+    numbers = torch.arange(seq_len, dtype=torch.int32, device=device).flip(0)
+    mask = (
+        rows.view(1, 1, -1, 1).repeat(1, 2, 1, 1),
+        numbers[:10] % 5 if has_references else None,
+        numbers[0] - 30 if has_num_keys else None,
     )
+    sizes: dict[str, Any] = {"block_size": 128, "group_size": 32, "compensation": compensation}
+    q, k, v = normal(3, 2, 2, seq_len, head_dim)
+    run = functools.partial(
+        hybrid_attention_triton, q, k, v, mask, exact_tokens,
+        normal(2, exact_tokens) < 0.5 if has_key_mask else None, numbers if has_places else None,
+        normal(2, 2, 20, head_dim) / 8 if has_corrections else None, **sizes,
+    )  # fmt: skip
     expected = run(on_hopper_kernel=False).float()
     try:
         found = run(on_hopper_kernel=True)

@@ -2,3 +2,4 @@
 
 KEY_TILE = 64  # So many 8-bit keys share a scale.
 INT8_LIMIT = 127
+GROUPS_IN_BLOCK = 4  # Of queries, where each group has a correction.

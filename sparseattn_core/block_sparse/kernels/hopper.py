@@ -8,7 +8,6 @@ logits together with the last tile's values, so its exponentials hide behind its
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -16,14 +15,22 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from sparseattn_core.block_sparse.kernels.block_rows import edge_biases, find_row, is_in_range, is_query
+from sparseattn_core.block_sparse.kernels.block_lists import key_range
+from sparseattn_core.block_sparse.kernels.block_rows import (
+    UNSPECIALISED,
+    edge_biases,
+    find_row,
+    is_in_range,
+    is_query,
+    store_outputs,
+)
+from sparseattn_core.block_sparse.kernels.tiles import count_multiprocessors
 from sparseattn_core.jit import with_fp_fusion
 
 _BLOCK, _HALF, _STAGES = gl.constexpr(128), gl.constexpr(64), gl.constexpr(2)
 _LOGITS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
-_NOTE_FIELDS = gl.constexpr(
-    8
-)  # What the loader tells the groups of a work item. The first is the work item, or -1 at the end.
+# What the loader tells the groups of a work item. The first field is the work item, or -1 at the end.
+_NOTE_FIELDS = gl.constexpr(8)
 _tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # Its name before Triton 3.8.
 
 
@@ -66,20 +73,21 @@ def _free(ring, count):
 
 
 @gluon.jit
-def _first_edge_tile(edge, seq_len):
+def _first_edge_tile(edge, key_end):
     """There is always one, if only of unseen keys, since it starts the pipeline."""
-    return gl.minimum(edge, seq_len - 1) // _BLOCK * _BLOCK
+    return gl.minimum(edge, key_end - 1) // _BLOCK * _BLOCK
 
 
 @gluon.jit
-def _load(descriptors, memory, mask, sizes, references, counter, num_items, COMPENSATION: gl.constexpr):
+def _load(descriptors, memory, mask, sizes, references, key_ends, counter, num_items, COMPENSATION: gl.constexpr):
     q, k, v, pooled_k, pooled_v = descriptors
     queries, notes, noted, done, keys, values = memory
     ONE: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
-    work_item, phase, key_tiles, value_tiles, seq_len = gl.program_id(0), 1, 0, 0, sizes[5]
+    work_item, phase, key_tiles, value_tiles = gl.program_id(0), 1, 0, 0
+    masked_keys, key_end = key_ends
     while work_item < num_items:
         batch, head, first, row_list, kept, edge, pooled, bias_row, near = find_row(
-            work_item, *mask, references, *sizes, _BLOCK, COMPENSATION
+            work_item, *mask, references, *sizes, masked_keys, _BLOCK, COMPENSATION
         )
         key_tiles = _push(keys, key_tiles, k, batch, head, near)  # The keys that logits are measured from.
         mbarrier.wait(done.index(0), phase)
@@ -89,7 +97,7 @@ def _load(descriptors, memory, mask, sizes, references, counter, num_items, COMP
         mbarrier.expect(noted.index(0), 2 * q.block_type.nbytes)
         for n in gl.static_range(2):
             _tma_load(q, [batch, head, first + n * _HALF, 0], noted.index(0), queries.index(n))
-        for start in range(_first_edge_tile(edge, seq_len), seq_len, _BLOCK):
+        for start in range(_first_edge_tile(edge, key_end), key_end, _BLOCK):
             key_tiles = _push(keys, key_tiles, k, batch, head, start)
             value_tiles = _push(values, value_tiles, v, batch, head, start)
         for step in range(kept):
@@ -139,7 +147,7 @@ def _advance(state, queries, keys, values, scale, reference, bias):
 
 @gluon.jit
 def _attend(shared, GROUP: gl.constexpr, COMPENSATION: gl.constexpr, HAS_MASK: gl.constexpr):
-    memory, sizes, biases, key_mask, places, result, out_of_range, mask_start, scale = shared
+    memory, sizes, biases, key_mask, key_end, outputs, out_of_range, mask_start, scale = shared
     all_queries, notes, noted, done, keys, values = memory
     num_heads, groups, seq_len, masked = sizes[0], sizes[4], sizes[5], sizes[6]
     HEAD_DIM: gl.constexpr = all_queries.shape[4]
@@ -158,14 +166,14 @@ def _attend(shared, GROUP: gl.constexpr, COMPENSATION: gl.constexpr, HAS_MASK: g
         reference = gl.max(hopper.warpgroup_mma_wait(0, deps=[_start_logits(queries, keys, key_tiles)]), 1) * scale
         key_tiles = _free(keys, key_tiles)
 
-        seen, edge_start = (edge, first, key_mask, batch, seq_len, masked, mask_start), _first_edge_tile(edge, seq_len)
+        seen, edge_start = (edge, first, key_mask, batch, key_end, masked, mask_start), _first_edge_tile(edge, key_end)
         products = hopper.warpgroup_mma_wait(0, deps=[_start_logits(queries, keys, key_tiles)])
         key_tiles = _free(keys, key_tiles)
         out = gl.zeros([_HALF, HEAD_DIM], gl.float32, OUT)
         bias = edge_biases(edge_start + lanes, *seen, COMPENSATION, HAS_MASK)
         weights, denominator = _weigh(products, scale, reference, bias, out)
         state = out, denominator, weights, key_tiles, value_tiles
-        for start in range(edge_start + _BLOCK, seq_len, _BLOCK):
+        for start in range(edge_start + _BLOCK, key_end, _BLOCK):
             bias = edge_biases(start + lanes, *seen, COMPENSATION, HAS_MASK)
             state = _advance(state, queries, keys, values, scale, reference, bias)
         for _ in range(kept):
@@ -191,13 +199,8 @@ def _attend(shared, GROUP: gl.constexpr, COMPENSATION: gl.constexpr, HAS_MASK: g
         inverse = gl.convert_layout(1 / gl.where(denominator == 0, 1.0, denominator), gl.SliceLayout(1, OUT))
         rounded = gl.convert_layout((out * inverse[:, None]).to(gl.bfloat16), STORED)
         positions = first + GROUP * _HALF + gl.arange(0, _HALF, gl.SliceLayout(1, STORED))
-        is_stored = is_query(positions, first, seq_len, masked)
-        if places is not None:
-            positions = gl.load(places + positions, is_stored)
-        offsets = ((batch.to(gl.int64) * seq_len + positions[:, None]) * num_heads + head) * HEAD_DIM
-        gl.store(
-            result + offsets + gl.arange(0, HEAD_DIM, gl.SliceLayout(0, STORED))[None, :], rounded, is_stored[:, None]
-        )
+        coordinates = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, STORED))
+        store_outputs(rounded, positions, coordinates, first, batch, head, outputs, num_heads, seq_len, masked, _BLOCK)
 
         phase ^= 1
         mbarrier.wait(noted.index(0), phase)
@@ -205,21 +208,11 @@ def _attend(shared, GROUP: gl.constexpr, COMPENSATION: gl.constexpr, HAS_MASK: g
 
 
 @with_fp_fusion
-@gluon.jit(
-    do_not_specialize=[
-        "num_heads",
-        "heads_per_mask",
-        "exact_items",
-        "rows",
-        "seq_len",
-        "masked",
-        "mask_start",
-        "num_items",
-    ]
-)
+@gluon.jit(do_not_specialize=[*UNSPECIALISED, "num_items"])
 def _hopper_attention_kernel(
-    q, k, v, pooled_k, pooled_v, biases, bits, lists, counts, schedule, references, key_mask, places, result,
-    out_of_range, num_heads, heads_per_mask, exact_items, rows, groups, seq_len, masked, mask_start, scale, num_items,
+    q, k, v, pooled_k, pooled_v, biases, bits, lists, counts, schedule, references, num_keys, key_mask, result, places,
+    places_stride, corrections, out_of_range, num_heads, heads_per_mask, exact_items, rows, groups, seq_len, masked,
+    mask_start, scale, num_items,
     COMPENSATION: gl.constexpr, HAS_MASK: gl.constexpr,
 ):  # fmt: skip
     queries = gl.allocate_shared_memory(q.dtype, [2, 1, 1, _HALF, q.block_type.shape[3]], q.layout)
@@ -230,13 +223,14 @@ def _hopper_attention_kernel(
         (num_heads, heads_per_mask, exact_items, rows, groups, seq_len, masked),
         (bits, lists, counts, schedule),
     )
-    shared = memory, sizes, biases, key_mask, places, result, out_of_range, mask_start, scale
-    descriptors = q, k, v, pooled_k, pooled_v
+    key_ends, outputs = key_range(num_keys, masked, seq_len), (result, places, places_stride, corrections)
+    shared = memory, sizes, biases, key_mask, key_ends[1], outputs, out_of_range, mask_start, scale
+    descriptors, counter = (q, k, v, pooled_k, pooled_v), out_of_range + num_items
     gl.warp_specialize(
         [
             (_attend, (shared, 0, COMPENSATION, HAS_MASK)),
             (_attend, (shared, 1, COMPENSATION, HAS_MASK)),
-            (_load, (descriptors, memory, mask, sizes, references, out_of_range + num_items, num_items, COMPENSATION)),
+            (_load, (descriptors, memory, mask, sizes, references, key_ends, counter, num_items, COMPENSATION)),
         ],
         [4, 1],
         [232, 40],
@@ -251,8 +245,6 @@ def fixed_pass(tensors: tuple[Tensor, ...], arguments: tuple[Any, ...], num_item
         TensorDescriptor.from_tensor(x, shape, gl.NVMMASharedLayout(128, 16, rank=4))
         for x, shape in zip(tensors, shapes, strict=True)
     )
-    programs = (
-        min(torch.cuda.get_device_properties(device).multi_processor_count, num_items) if device.type == "cuda" else 1
-    )
+    programs = min(count_multiprocessors(device), num_items)
     # Three groups of warps start with 168 registers each, and the loader's then gives most of its own away.
     _hopper_attention_kernel[(programs,)](*descriptors, *arguments, num_items, **constants, num_warps=4, maxnreg=168)

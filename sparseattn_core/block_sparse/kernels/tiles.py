@@ -1,5 +1,7 @@
 """Tile shapes, and the tensor descriptors that load them."""
 
+import functools
+
 import torch
 import triton
 from torch import Tensor
@@ -17,6 +19,11 @@ def is_hopper(device: torch.device) -> bool:
     if arch := triton.knobs.runtime.override_arch:
         return arch == "sm90"
     return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] == 9
+
+
+@functools.cache
+def count_multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
 
 
 def aligned(x: Tensor) -> Tensor:

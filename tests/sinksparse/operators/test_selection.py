@@ -7,10 +7,12 @@ import torch
 import torch.nn.functional as F
 
 from sinksparse_plugin import sparse_attention
-from sinksparse_plugin.kernels.sorted_keys import SortedKeys
+from sinksparse_plugin.kernels.keys import Keys
 from sinksparse_plugin.selection import attention, reference
-from sinksparse_plugin.selection.features import sample_positions, token_features
-from sinksparse_plugin.selection.regrouping import halve, nearest_anchors, regroup, take
+from sinksparse_plugin.selection.regrouping import regroup
+from sinksparse_plugin.selection.sampling import sample_positions
+from sinksparse_plugin.selection.steps import steps_for
+from sparseattn_core.block_sparse.bits import pack_bits, unpack_bits
 from tests.support import DEVICE, KERNEL_DTYPES, error, needs_gpu
 
 
@@ -39,11 +41,10 @@ backends = pytest.mark.parametrize("backend", ["torch", "triton"])
 def test_the_output_is_hybrid_attention_plus_each_groups_correction(monkeypatch):
     (q, k, v), seen = (x.double() for x in clumpy(150, heads=1)), {}
     monkeypatch.setattr(attention, "regroup", lambda *args: seen.setdefault("orders", regroup(*args)))
-    monkeypatch.setattr(
-        attention, "_best_blocks", lambda *args, f=attention._best_blocks: seen.setdefault("kept", f(*args))
-    )
+    monkeypatch.setattr(reference, "keep_best", lambda *x, f=reference.keep_best: seen.setdefault("bits", f(*x)))
     found, (q, k, v) = sparse_attention(q, k, v, 0.3, block_size=16)[0, 0], (x[0, 0] for x in (q, k, v))
-    ((q_order,), (k_order,), *_), (kept,) = seen.values()
+    ((q_order,), (k_order,), *_), bits = seen.values()
+    kept = unpack_bits(bits[0, 0], 10)
 
     def hybrid(query, row):
         logits, values = [], []
@@ -100,10 +101,30 @@ def test_cases_whose_answer_is_known(backend, case):
 @pytest.mark.parametrize("density", [0.01, 0.5, 0.99])
 def test_the_density_is_kept_even_when_most_scores_underflow(density, monkeypatch):
     (q, k, v), masks = torch.randn(3, 1, 2, 256, 16), []
-    monkeypatch.setattr(attention, "_best_blocks", lambda *x, f=attention._best_blocks: masks.append(f(*x)) or masks[0])
+    monkeypatch.setattr(reference, "keep_best", lambda *x, f=reference.keep_best: masks.append(f(*x)) or masks[0])
     sparse_attention(100 * q, k, v, density, block_size=8)
-    assert masks[0].float().mean().item() == pytest.approx(max(density, 1 / 32), abs=1e-3)
+    assert unpack_bits(masks[0], 32).float().mean().item() == pytest.approx(max(density, 1 / 32), abs=1e-3)
     assert masks[0].any(-1).all()
+
+
+@pytest.mark.parametrize("density", [0.001, 0.15, 0.7])
+@pytest.mark.parametrize("power", [5, 300])  # At the second, most scores are zero.
+def test_the_kernels_keep_the_best_scores_and_the_density(density, power):
+    pytest.importorskip("triton")
+    scores = torch.rand(2, 45, 45, device=DEVICE) ** power
+    scores[:, :, 7], scores[:, 40:], scores[:, :, 43:] = torch.inf, -1, -1
+    found, expected = (unpack_bits(steps_for(x).keep_best(scores, density)[0], 45) for x in ("triton", "torch"))
+    assert int(found.sum()) == pytest.approx(int(expected.sum()), rel=0.01)
+    assert scores[~found].max() <= 1.01 * scores[found].min() + 1e-38
+    assert found[scores.isinf()].all()
+    assert not found[scores < 0].any()
+
+
+@backends
+def test_a_sample_with_no_valid_key_gets_zeros(backend):
+    q, k, v = on(backend, *clumpy(260, heads=1, head_dim=64))
+    key_mask = torch.zeros(1, 260, dtype=torch.bool)
+    assert not sparse_attention(q, k, v, key_mask=key_mask, block_size=64, backend=backend).any()
 
 
 @pytest.mark.parametrize("length", [16, 200])
@@ -150,49 +171,46 @@ def test_bad_input_is_named(change, message):
 
 
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)
-@pytest.mark.parametrize(("block_size", "head_dim", "exact"), [(64, 64, 0), (128, 128, 45)])
-def test_each_kernel_gives_what_its_reference_does(dtype, block_size, head_dim, exact):
+@pytest.mark.parametrize(("block_size", "head_dim", "exact", "absent"), [(64, 64, 0, 100), (128, 128, 145, 0)])
+def test_each_kernel_gives_what_its_reference_does(dtype, block_size, head_dim, exact, absent):
     pytest.importorskip("triton")
-    from sinksparse_plugin.kernels import mean_queries
-
     masked, results = 17 * block_size + 9, []
     inputs = [x[0].to(DEVICE, dtype) for x in clumpy(masked + exact, head_dim=head_dim)]
     order = torch.stack([torch.cat([torch.randperm(masked), torch.arange(masked, masked + exact)]) for _ in range(2)])
-    order, kept = order.int().to(DEVICE), (torch.rand(2, 18, 18) < 0.1).to(DEVICE)
-    k_order, grouping = (
-        order.index_fill(1, order.new_tensor([masked - 1, -1]).long(), -1),
-        (masked, block_size // 4, 128),
-    )
-    scale = math.log2(math.e) / head_dim**0.5
-    for steps in (mean_queries, reference):
-        q, k, v = (steps.gather_groups(x, y, *grouping) for x, y in zip(inputs, (order, k_order, k_order), strict=True))
-        keys = SortedKeys(k[0], v[0], k_order[0], k[1], v[1], k[3], v[2], masked, block_size, has_padding=not exact)
-        full, (hybrid, bits) = steps.attend_densely(q[1], keys, scale), steps.attend_hybrid(q[1], keys, kept, scale)
-        scores = steps.score_blocks(q[1], q[2], full, keys, scale)[:, :18]
-        out = q[0].transpose(0, 1).contiguous()
-        corrected = steps.scatter_corrected(out, full[0], hybrid, order, masked, block_size // 4, masked + exact)
-        results.append([*q[:3], k[3].exp2(), *(x[:, :69] for x in (*full, hybrid)), bits, scores, corrected])
+    order, bits = order.int().to(DEVICE), pack_bits(torch.rand(1, 2, 18, 18) < 0.3).to(DEVICE)
+    k_order, scale = order.clone(), math.log2(math.e) / head_dim**0.5
+    k_order[:, masked - absent : masked] = -1
+    padding = (torch.rand(1, exact, device=DEVICE) < 0.7, None) if exact else (None, order.new_tensor(masked - absent))
+    for steps in map(steps_for, ("triton", "torch")):
+        pairs = zip(inputs, (order, k_order, k_order), strict=True)
+        q, k, v = (steps.gather_groups(x, y, masked, block_size // 4) for x, y in pairs)
+        keys = Keys(k[0], v[0], k[1], v[1], k[3], block_size, exact, *padding)
+        masses = steps.block_masses(q[1], keys, scale)
+        scores, heaviest = steps.score_blocks(masses, q[2], v[2], keys, 17)
+        groups = q[0], q[1][:, :, :72], q[2][:, :72], k[3][:, :72].exp2()
+        chosen = scores.isinf(), scores < 0, heaviest[:, :17], scores.nan_to_num(posinf=0).clamp(min=0)
+        corrections = steps.corrections(q[1], keys, bits, masses, scale)
+        results.append([*groups, masses[0].exp2(), masses[1][..., :18].exp2(), *chosen, corrections])
     assert max(error(*pair) for pair in zip(*results, strict=True)) < 2 * torch.finfo(dtype).eps
 
 
-@pytest.mark.parametrize(("length", "run_len", "leaf_len"), [(700, 256, 16), (512, 512, 4)])
+@pytest.mark.parametrize(("length", "run_len", "leaf_len"), [(700, 256, 16), (512, 2048, 8)])
 def test_the_kernels_sort_as_the_reference_does(length, run_len, leaf_len):
     (features,) = on("triton", torch.randn(2, length, 32) * torch.linspace(3, 0.1, 32))
     start = torch.arange(length, device=DEVICE).int().repeat(2, 1)
-    start[:, -9:] = -1
-    found, expected = (halve(features, start.clone(), run_len, leaf_len, backend) for backend in ("triton", "torch"))
+    start[:, -9:], both = -1, [steps_for("triton"), reference]
+    found, expected = (steps.halve(features, start.clone(), run_len, leaf_len) for steps in both)
     assert torch.equal(found.sort().values, start.sort().values)
+    assert torch.equal(found < 0, start < 0)
     # A near tie in one level changes the levels below it, so what is compared is how alike a leaf's tokens are.
     spreads = [
-        take(features.float(), x)[:, :480].unflatten(1, (-1, leaf_len)).var(2).mean().item()
+        reference.take(features.float(), x)[:, :480].unflatten(1, (-1, leaf_len)).var(2).mean().item()
         for x in (found, expected, start)
     ]
     assert spreads[0] == pytest.approx(spreads[1], rel=0.02)
     assert spreads[0] < 0.9 * spreads[2]
-    anchors = take(features, found[:, :40])
-    assert (
-        nearest_anchors(features, anchors, "triton") == nearest_anchors(features, anchors, "torch")
-    ).float().mean() > 0.99
+    anchors = reference.take(features, found[:, :40])
+    assert torch.eq(*(steps.nearest_anchors(features, anchors) for steps in both)).float().mean() > 0.99
 
 
 @backends
@@ -201,7 +219,7 @@ def test_distances_between_features_are_those_between_products(backend, head_dim
     mixing = torch.linalg.qr(torch.randn(head_dim, head_dim)).Q * 0.8 ** torch.arange(head_dim)[:, None]
     q, k = on(backend, *(40 * torch.randn(2, length, head_dim) @ mixing + 3 for length in (600, 700)))
     samples = sample_positions(512, 600, None, q.device)
-    features, units = token_features(q, k, samples, backend)
+    features, units = steps_for(backend).token_features(q, k, samples)
     others = k[:, samples[1]].double() - k[:, samples[1]].double().mean(1, keepdim=True), q[:, samples[0]].double()
     for x, y, found, unit in zip((q, k), others, features.double(), units, strict=True):
         expected = (x.double().diff(dim=1) @ y.mT).square().mean(-1)
