@@ -1,6 +1,16 @@
-"""The options that every kernel is compiled with."""
+"""How kernels are compiled and launched."""
 
+from collections.abc import Hashable
 from typing import Any
+
+from torch import Tensor
+
+_MAX_REMEMBERED = 256
+
+
+def cdiv(dividend: int, divisor: int) -> int:
+    """For the host. `triton.cdiv` takes a hundred times as long."""
+    return -(-dividend // divisor)
 
 
 def with_fp_fusion(kernel: Any) -> Any:
@@ -11,3 +21,36 @@ def with_fp_fusion(kernel: Any) -> Any:
 
     kernel.run = run
     return kernel
+
+
+def with_fast_launch(kernel: Any) -> Any:
+    """`with_fp_fusion`, for a kernel that is launched again and again with the same sizes and outside CUDA graphs.
+
+    Triton takes longer to find the compiled kernel for its arguments than to launch it, and longer than most of these
+    kernels run. So a launch that repeats an earlier one, but for its tensors' addresses, reuses what Triton found.
+    """
+    find_and_run = with_fp_fusion(kernel).run
+    found: dict[Hashable, tuple[Any, list[Any]]] = {}
+
+    def run(*args: Any, grid: tuple[int, ...], warmup: bool, **kwargs: Any) -> Any:
+        key = *map(_kind, args), *kwargs.items()
+        if (known := found.get(key)) and not warmup:
+            known[0][(*grid, 1, 1)](*args, *known[1])
+            return known[0]
+        if compiled := find_and_run(*args, grid=grid, warmup=warmup, **kwargs):  # The interpreter compiles nothing.
+            if len(found) >= _MAX_REMEMBERED:
+                found.clear()
+            found[key] = compiled, [kwargs[name] for name in kernel.arg_names[len(args) :]]
+        return compiled
+
+    kernel.run = run
+    return kernel
+
+
+def _kind(argument: Any) -> Hashable:
+    """All of an argument that a compiled kernel can depend on."""
+    if isinstance(argument, Tensor):
+        return argument.dtype, argument.get_device(), argument.data_ptr() % 16
+    if hasattr(argument, "block_shape"):  # A tensor descriptor.
+        return argument.base.dtype, *argument.block_shape
+    return type(argument), argument

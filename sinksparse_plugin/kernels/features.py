@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sinksparse_plugin.kernels import constants
-from sparseattn_core.jit import with_fp_fusion
+from sparseattn_core.jit import cdiv, with_fast_launch
 
 _FEATURES, _SAMPLES = tl.constexpr(constants.FEATURES), tl.constexpr(constants.SAMPLE_TOKENS)
 _ROUNDS, _DAMPING = tl.constexpr(constants.SUBSPACE_ROUNDS), tl.constexpr(constants.DAMPING)
@@ -52,7 +52,7 @@ def _orthonormaliser(gram):
     return result
 
 
-@with_fp_fusion
+@with_fast_launch
 @triton.jit
 def _projections_of_sample_kernel(
     q, k, strides, samples, samples_stride, projections, offsets, units, HEAD_DIM: tl.constexpr
@@ -91,7 +91,7 @@ def _projections_of_sample_kernel(
     tl.store(units + place, size * y_size)
 
 
-@with_fp_fusion
+@with_fast_launch
 @triton.jit(do_not_specialize=["num_queries", "num_keys"])
 def _features_kernel(q, k, strides, projections, offsets, features, num_queries, num_keys, HEAD_DIM: tl.constexpr):
     """Bound by memory. A program takes one tile of one side of one head."""
@@ -117,7 +117,7 @@ def token_features(q: Tensor, k: Tensor, samples: Tensor) -> tuple[Tensor, Tenso
     _projections_of_sample_kernel[num_heads, 2](
         q, k, strides, samples, samples.stride(0), projections, offsets, units, HEAD_DIM=head_dim, num_warps=_WARPS
     )
-    _features_kernel[triton.cdiv(length, _TOKEN_TILE.value), num_heads, 2](
+    _features_kernel[cdiv(length, _TOKEN_TILE.value), num_heads, 2](
         q, k, strides, projections, offsets, features, num_queries, k.shape[1], HEAD_DIM=head_dim
     )
     return features, units

@@ -6,10 +6,10 @@ import triton.language as tl
 from torch import Tensor
 
 from sparseattn_core.block_sparse.kernels.pooling import count_groups
-from sparseattn_core.jit import with_fp_fusion
+from sparseattn_core.jit import cdiv, with_fast_launch
 
 
-@with_fp_fusion
+@with_fast_launch
 @triton.jit(do_not_specialize=["length", "masked", "order_stride"])
 def _gather_kernel(
     x, order, in_order, means, variances, log2_counts, head_stride, token_stride, order_stride, length, masked,
@@ -43,7 +43,7 @@ def gather_groups(
         x.new_empty(num_heads, num_groups, dtype=torch.float32),
         x.new_empty(1, num_groups, dtype=torch.float32),
     )
-    _gather_kernel[max(triton.cdiv(length, group_size), num_groups), num_heads](
+    _gather_kernel[max(cdiv(length, group_size), num_groups), num_heads](
         x, order, *results, *x.stride()[:2], order.stride(0), length, masked, num_groups,
         GROUP=group_size, WIDTH=width, num_warps=2 if copies else 1,
     )  # fmt: skip

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from sparseattn_core.jit import cdiv
+
 
 class Keys(NamedTuple):
     k: Tensor  # (batch, heads, tokens, head dim)
@@ -22,9 +24,9 @@ class Keys(NamedTuple):
 
     @property
     def num_blocks(self) -> int:
-        return -(-self.masked // self.block_size)
+        return cdiv(self.masked, self.block_size)
 
     @property
     def num_columns(self) -> int:
         """The blocks, and after them the exact tokens, cut into blocks too."""
-        return self.num_blocks + -(-self.exact_tokens // self.block_size)
+        return self.num_blocks + cdiv(self.exact_tokens, self.block_size)

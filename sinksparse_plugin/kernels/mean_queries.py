@@ -18,12 +18,12 @@ from sparseattn_core.block_sparse.kernels.block_lists import is_kept, key_range
 from sparseattn_core.block_sparse.kernels.constants import GROUPS_IN_BLOCK
 from sparseattn_core.block_sparse.kernels.pooling import valid_keys
 from sparseattn_core.block_sparse.kernels.tiles import KEYS, count_multiprocessors, is_hopper, token_descriptor
-from sparseattn_core.jit import with_fp_fusion
+from sparseattn_core.jit import cdiv, with_fast_launch
 
 _GROUPS, _NO_LOGIT, _KEYS = tl.constexpr(GROUPS_IN_BLOCK), tl.constexpr(constants.NO_LOGIT), tl.constexpr(KEYS)
 _WEIGHT_SCALE = tl.constexpr(2.0**14)  # The weights are at most 1, and most would be too small for float16.
 # The fastest on an H200. Other cards take one stage less, for want of shared memory.
-_MASSES = {"QUERIES": 128, "num_warps": 4, "num_stages": 2}
+_MASSES = {"QUERIES": 128, "num_warps": 8, "num_stages": 2}
 _CORRECTIONS = {"QUERIES": 128, "KEYS": 64, "num_warps": 4, "num_stages": 2}
 _SIZES = ["num_heads", "num_blocks", "num_columns", "seq_len", "masked"]
 
@@ -50,7 +50,7 @@ def _column(column, offset, WIDTH: tl.constexpr, batch, key_mask, sizes, BLOCK: 
     return start, valid_keys(key_mask, batch, start + tl.arange(0, WIDTH), end, masked, seq_len, key_mask is not None)
 
 
-@with_fp_fusion
+@with_fast_launch
 @triton.jit(do_not_specialize=_SIZES)
 def _masses_kernel(
     mean_q, k, key_mask, num_keys, masses, num_heads, num_blocks, num_columns, seq_len, masked, scale,
@@ -61,16 +61,21 @@ def _masses_kernel(
     query, queries = first + tl.arange(0, QUERIES), _tokens(mean_q, batch, head, first)
     masked_keys, num_queries = key_range(num_keys, masked, seq_len)[0], num_blocks * _GROUPS
     masses += (tl.program_id(2).to(tl.int64) * num_queries + query) * num_columns
-    for block in range(split, masked_keys // BLOCK, splits):
-        products = tl.dot(queries, _tokens(k, batch, head, block * BLOCK).T)
-        tl.store(masses + block, _log2_sum(products, scale, 1), query < num_queries)
-    for column in tl.range(masked_keys // BLOCK + splits - 1 - split, num_columns, splits, num_stages=1):
+    # A split has neighbouring blocks. It stores eight at a time, since each store makes the warps wait for each other.
+    whole_blocks, lane, logs = masked_keys // BLOCK, tl.arange(0, 8)[None, :], tl.zeros([QUERIES, 8], tl.float32)
+    first_block, end_block = whole_blocks * split // splits, whole_blocks * (split + 1) // splits
+    for block in range(first_block, end_block):
+        products, place = tl.dot(queries, _tokens(k, batch, head, block * BLOCK).T), (block - first_block) % 8
+        logs = tl.where(lane == place, _log2_sum(products, scale, 1)[:, None], logs)
+        if (place == 7) | (block == end_block - 1):
+            tl.store(masses[:, None] + block - place + lane, logs, (query[:, None] < num_queries) & (lane <= place))
+    for column in tl.range(whole_blocks + split, num_columns, splits, num_stages=1):
         start, is_key = _column(column, 0, BLOCK, batch, key_mask, (num_blocks, seq_len, masked, masked_keys), BLOCK)
         edge_products = tl.where(is_key[None, :], tl.dot(queries, _tokens(k, batch, head, start).T), float("-inf"))
         tl.store(masses + column, _log2_sum(edge_products, scale, 1), query < num_queries)
 
 
-@with_fp_fusion
+@with_fast_launch
 @triton.jit(do_not_specialize=_SIZES[:3])
 def _pooled_masses_kernel(
     mean_q, pooled_k, log2_counts, masses, num_heads, num_blocks, num_columns, num_groups, scale, HEAD_DIM: tl.constexpr
@@ -92,12 +97,12 @@ def _pooled_masses_kernel(
 def _count_splits(programs: int, device: torch.device) -> int:
     """So many that the last wave of programs is nearly full. Each costs a little, too."""
     at_once = 2 * count_multiprocessors(device)
-    return min(range(1, 9), key=lambda splits: triton.cdiv(programs * splits, at_once) * (1 / splits + 0.015))
+    return min(range(1, 9), key=lambda splits: cdiv(programs * splits, at_once) * (1 / splits + 0.015))
 
 
 def _launch(mean_q: Tensor, keys: Keys, tile: dict[str, int]) -> tuple[tuple[int, int, int], tuple, dict[str, int]]:
     """The grid, the sizes and the constants. The splits don't depend on the batch, since they change the rounding."""
-    (batch, num_heads), tiles = mean_q.shape[:2], triton.cdiv(keys.num_blocks * GROUPS_IN_BLOCK, tile["QUERIES"])
+    (batch, num_heads), tiles = mean_q.shape[:2], cdiv(keys.num_blocks * GROUPS_IN_BLOCK, tile["QUERIES"])
     sizes = num_heads, keys.num_blocks, keys.num_columns, keys.k.shape[2], keys.masked
     stages = {} if is_hopper(mean_q.device) else {"num_stages": tile["num_stages"] - 1}
     grid = tiles, _count_splits(tiles * num_heads, mean_q.device), batch * num_heads
@@ -133,7 +138,7 @@ def row_denominators(masses, pooled_masses, row_bits, num_blocks, num_columns):
     return logs
 
 
-@with_fp_fusion
+@with_fast_launch
 @triton.jit(do_not_specialize=_SIZES[:3])
 def _denominators_kernel(masses, pooled_masses, bits, denominators, num_heads, num_blocks, num_columns):
     """Bound by memory. A program takes one row."""
@@ -155,7 +160,7 @@ def _add_tile(out, queries, k, v, batch, head, start, scale, shifts, factors, ke
     return tl.dot(weights.to(queries.dtype), _tokens(v, batch, head, start), out)
 
 
-@with_fp_fusion
+@with_fast_launch
 @triton.jit(do_not_specialize=_SIZES)
 def _corrections_kernel(
     mean_q, k, v, pooled_k, pooled_v, log2_counts, key_mask, num_keys, bits, denominators, partials, num_groups,

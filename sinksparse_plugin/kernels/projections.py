@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sparseattn_core.block_sparse.kernels.pooling import Pooled, count_groups
-from sparseattn_core.jit import with_fp_fusion
+from sparseattn_core.jit import cdiv, with_fast_launch
 
 POOLED_SIZES = (16, 32, 64)  # A group of another size is no good tile, and is left to the pooling kernel.
 _LAUNCH = {"num_warps": 4}
@@ -66,7 +66,7 @@ def _prepare(
             )
 
 
-@with_fp_fusion
+@with_fast_launch
 @triton.jit(do_not_specialize=["seq_len", "masked"])
 def _projections_kernel(
     q, k, v, q_strides, k_strides, v_strides, q_weight, k_weight, cos, sin, angle_strides, order,
@@ -127,7 +127,7 @@ def prepare(
     mean_q = torch.empty_like(pooled.keys) if pooled and pools_queries else None
     spans_heads = q_weight is not None and len(q_weight) > head_dim
     with torch.cuda.device_of(v):
-        _projections_kernel[max(triton.cdiv(seq_len, tile), groups), 3, batch](
+        _projections_kernel[max(cdiv(seq_len, tile), groups), 3, batch](
             q, k, v, q.stride()[:2], k.stride()[:2], v.stride()[:2], q_weight, k_weight,
             cos, sin, cos.stride(), order, out_q, out_k, out_v, mean_q, *pooled or (None,) * 3,
             num_heads, seq_len, masked, groups, eps,

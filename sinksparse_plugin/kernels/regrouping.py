@@ -6,52 +6,66 @@ import triton.language as tl
 from torch import Tensor
 
 from sinksparse_plugin.kernels import constants
-from sparseattn_core.jit import with_fp_fusion
+from sparseattn_core.jit import cdiv, with_fast_launch
 
 _SQUARINGS, _BITS = tl.constexpr(constants.SQUARINGS), tl.constexpr(11)
-_TOKENS_PER_WARP, _MAX_CHUNK = 128, 256
-_NEAREST = {"TOKENS": 128, "ANCHORS": 64, "num_warps": 4}
+_MAX_CHUNK, _HALVE = 64, {"num_warps": 1, "num_stages": 3}  # More warps would each repeat the work on the covariance.
+_NEAREST = {"TOKENS": 256, "ANCHORS": 64, "num_warps": 4}
 
 
 @triton.jit
 def _members(features, order, places, count, WIDTH: tl.constexpr):
     tokens = tl.load(order + places, places < count, other=-1)
-    return tokens, tl.load(features + tokens[:, None] * WIDTH + tl.arange(0, WIDTH), tokens[:, None] >= 0, other=0.0)
+    return tl.load(features + tokens[:, None] * WIDTH + tl.arange(0, WIDTH), tokens[:, None] >= 0, other=0.0)
 
 
 @triton.jit
-def _principal_direction(features, order, count, LEN: tl.constexpr, CHUNK: tl.constexpr, WIDTH: tl.constexpr):
-    power, sums, num_members = tl.zeros([WIDTH, WIDTH], tl.float32), tl.zeros([WIDTH], tl.float32), 0
-    for start in tl.static_range(0, LEN, CHUNK):
-        tokens, x = _members(features, order, start + tl.arange(0, CHUNK), count, WIDTH)
-        power, sums = tl.dot(x.T, x, power), sums + tl.sum(x.to(tl.float32), 0)
-        num_members += tl.sum((tokens >= 0).to(tl.int32))
-    power -= sums[:, None] * (sums / tl.maximum(num_members, 1))[None, :]
-    power *= 1 / tl.maximum(tl.max(tl.abs(power)), 1e-30)  # From here, four squarings stay within float32's range.
-    for _ in tl.static_range(_SQUARINGS):
-        power = tl.dot(power, power)
-    index = tl.arange(0, WIDTH)
-    diagonal = tl.sum(tl.where(index[:, None] == index[None, :], power, 0.0), 1)
-    return tl.sum(tl.where(index[None, :] == tl.argmax(diagonal, 0), power, 0.0), 1) / tl.maximum(tl.max(diagonal), 1.0)
+def _principal_direction(
+    features, order, count, num_members, LEN: tl.constexpr, CHUNK: tl.constexpr, WIDTH: tl.constexpr
+):
+    """(WIDTH, 1). Sums go through the tensor cores too, which takes far fewer instructions than reducing does."""
+    power, sums = tl.zeros([WIDTH, WIDTH], tl.float32), tl.zeros([16, WIDTH], tl.float32)
+    for start in range(0, LEN, CHUNK):
+        x = _members(features, order, start + tl.arange(0, CHUNK), count, WIDTH)
+        power, sums = tl.dot(x.T, x, power), tl.dot(tl.full([16, CHUNK], 1, x.dtype), x, sums)
+    power = tl.dot(sums.T, sums * (-1 / (16 * tl.maximum(num_members, 1))), power, input_precision="tf32x3")
+    for squaring in tl.static_range(_SQUARINGS):
+        if squaring % 2 == 0:  # From a largest entry of 1, float16 has the range for two squarings.
+            power *= 1 / tl.maximum(tl.max(tl.max(tl.abs(power), 1), 0), 1e-30)
+        power = tl.dot(power.to(tl.float16), power.to(tl.float16))
+    # The column with the largest diagonal entry. Its number replaces the entry's lowest bits.
+    row, column = tl.arange(0, WIDTH)[:, None], tl.arange(0, WIDTH)[None, :]
+    largest = tl.max(tl.max(tl.where(row == column, power.to(tl.int32, bitcast=True) & -WIDTH | column, 0), 1), 0)
+    return tl.sum(tl.where(column == largest % WIDTH, power, 0.0), 1, keep_dims=True) / WIDTH
 
 
-@with_fp_fusion
+@with_fast_launch
 @triton.jit(do_not_specialize=["num_tokens", "length"])
-def _halve_kernel(features, order, num_tokens, length, LEN: tl.constexpr, CHUNK: tl.constexpr, WIDTH: tl.constexpr):
+def _halve_kernel(
+    features, order, scratch, num_tokens, length, LEN: tl.constexpr, CHUNK: tl.constexpr, WIDTH: tl.constexpr
+):
     """A program splits one segment of one head at its median. That needs no sort: a bisection finds the median."""
     first, head, place = tl.program_id(0) * LEN, tl.program_id(1).to(tl.int64), tl.arange(0, LEN)
     features, order, count = features + head * num_tokens * WIDTH, order + head * length + first, length - first
-    direction = _principal_direction(features, order, count, LEN, CHUNK, WIDTH)
-    tokens, x = _members(features, order, place, count, WIDTH)
-    along = tl.sum(x.to(tl.float32) * direction[None, :], 1)
-    lowest, highest = tl.min(tl.where(tokens >= 0, along, 1e30)), tl.max(tl.where(tokens >= 0, along, -1e30))
+    scratch += (head * tl.num_programs(0) + tl.program_id(0)) * LEN
+    num_members = tl.sum((tl.load(order + place, place < count, other=-1) >= 0).to(tl.int32), 0)
+    direction = _principal_direction(features, order, count, num_members, LEN, CHUNK, WIDTH)
+    for start in range(0, LEN, CHUNK):
+        x = _members(features, order, start + tl.arange(0, CHUNK), count, WIDTH)
+        tl.store(scratch + start + tl.arange(0, CHUNK)[:, None], tl.dot(x, direction.to(x.dtype)))
+    tl.debug_barrier()
+    tokens, along = tl.load(order + place, place < count, other=-1), tl.load(scratch + place)
+    lowest = tl.min(tl.where(tokens >= 0, along, 1e30), 0)
+    highest = tl.max(tl.where(tokens >= 0, along, -1e30), 0)
     LAST: tl.constexpr = 2**_BITS - 1  # The bin of the positions that have no token.
-    bins = ((along - lowest) * ((LAST - 1) / tl.maximum(highest - lowest, 1e-30))).to(tl.int32)
+    bins = (tl.where(tokens >= 0, along - lowest, 0.0) * ((LAST - 1) / tl.maximum(highest - lowest, 1e-30))).to(
+        tl.int32
+    )
     bins = tl.where(tokens >= 0, tl.minimum(tl.maximum(bins, 0), LAST - 1), LAST)
 
     median, num_lower = 0, 0
     for bit in tl.static_range(_BITS - 1, -1, -1):
-        found = tl.sum((bins < median + 2**bit).to(tl.int32))
+        found = tl.sum((bins < median + 2**bit).to(tl.int32), 0)
         median, num_lower = (
             tl.where(found <= LEN // 2, median + 2**bit, median),
             tl.where(found <= LEN // 2, found, num_lower),
@@ -70,16 +84,16 @@ def _halve_kernel(features, order, num_tokens, length, LEN: tl.constexpr, CHUNK:
 def halve(features: Tensor, order: Tensor, run_len: int, leaf_len: int) -> Tensor:
     """It sorts the contiguous `order` in place."""
     (num_heads, num_tokens, width), length = features.shape, order.shape[1]
+    scratch = features.new_empty(num_heads, cdiv(length, run_len) * run_len, dtype=torch.float32)
     while run_len > leaf_len:
-        _halve_kernel[triton.cdiv(length, run_len), num_heads](
-            features, order, num_tokens, length, run_len, min(run_len, _MAX_CHUNK), width,
-            num_warps=min(max(run_len // _TOKENS_PER_WARP, 1), 16),
-        )  # fmt: skip
+        _halve_kernel[cdiv(length, run_len), num_heads](
+            features, order, scratch, num_tokens, length, run_len, min(run_len, _MAX_CHUNK), width, **_HALVE
+        )
         run_len //= 2
     return order
 
 
-@with_fp_fusion
+@with_fast_launch
 @triton.jit(do_not_specialize=["num_tokens", "num_anchors"])
 def _nearest_anchors_kernel(
     features, anchors, labels, anchors_stride, num_tokens, num_anchors,
@@ -102,7 +116,7 @@ def _nearest_anchors_kernel(
 def nearest_anchors(features: Tensor, anchors: Tensor) -> Tensor:
     num_heads, num_tokens, width = features.shape
     labels = features.new_empty(num_heads, num_tokens, dtype=torch.uint8)
-    _nearest_anchors_kernel[triton.cdiv(num_tokens, _NEAREST["TOKENS"]), num_heads](
+    _nearest_anchors_kernel[cdiv(num_tokens, _NEAREST["TOKENS"]), num_heads](
         features, anchors, labels, anchors.stride(0), num_tokens, anchors.shape[1], WIDTH=width, **_NEAREST
     )
     return labels

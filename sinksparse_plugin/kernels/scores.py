@@ -14,7 +14,7 @@ from sinksparse_plugin.kernels.keys import Keys
 from sinksparse_plugin.kernels.mean_queries import row_denominators
 from sparseattn_core.block_sparse.kernels.block_lists import key_range
 from sparseattn_core.block_sparse.kernels.constants import GROUPS_IN_BLOCK
-from sparseattn_core.jit import with_fp_fusion
+from sparseattn_core.jit import cdiv, with_fast_launch
 
 _GROUPS, _MASS_WEIGHT = tl.constexpr(GROUPS_IN_BLOCK), tl.constexpr(constants.MASS_WEIGHT)
 _BINS, _WIDTH, _CHUNK = tl.constexpr(256), tl.constexpr(256), tl.constexpr(2048)
@@ -27,7 +27,7 @@ def _best_so_far(best, values, start):
     return tl.maximum(best, tl.max(values.to(tl.int32, bitcast=True).to(tl.int64) << 32 | (0x7FFFFFFF - columns)))
 
 
-@with_fp_fusion
+@with_fast_launch
 @triton.jit(do_not_specialize=["num_rows", "num_blocks", "num_columns", "masked"])
 def _score_kernel(
     masses, pooled_masses, spreads, variances, num_keys, scores, references, num_groups, num_rows, num_blocks,
@@ -93,7 +93,7 @@ def _upper_bits(scores, places, where):
     return tl.load(scores + places, where, other=-1.0).to(tl.int32, bitcast=True) >> 15
 
 
-@with_fp_fusion
+@with_fast_launch
 @triton.jit(do_not_specialize=["num_scores"])
 def _histogram_kernel(scores, histograms, num_scores, density, OF_MANTISSAS: tl.constexpr):
     places = tl.program_id(0).to(tl.int64) * _CHUNK + tl.arange(0, _CHUNK)
@@ -105,7 +105,7 @@ def _histogram_kernel(scores, histograms, num_scores, density, OF_MANTISSAS: tl.
     tl.atomic_add(histograms + OF_MANTISSAS * _BINS + tl.arange(0, _BINS), counts, counts > 0, sem="relaxed")
 
 
-@with_fp_fusion
+@with_fast_launch
 @triton.jit(do_not_specialize=["num_blocks"])
 def _keep_kernel(scores, histograms, bits, num_blocks, density):
     """A program takes one row."""
@@ -126,9 +126,9 @@ def keep_best(scores: Tensor, density: float) -> Tensor:
     (num_heads, num_blocks, _), scores, density = scores.shape, scores.contiguous(), float(density)
     histograms = scores.new_zeros(2, _BINS.value, dtype=torch.int32)
     for of_mantissas in (0, 1):
-        _histogram_kernel[(triton.cdiv(scores.numel(), _CHUNK.value),)](
+        _histogram_kernel[(cdiv(scores.numel(), _CHUNK.value),)](
             scores, histograms, scores.numel(), density, of_mantissas
         )
-    bits = scores.new_empty(1, num_heads, num_blocks, triton.cdiv(num_blocks, 8), dtype=torch.uint8)
+    bits = scores.new_empty(1, num_heads, num_blocks, cdiv(num_blocks, 8), dtype=torch.uint8)
     _keep_kernel[(num_heads * num_blocks,)](scores, histograms, bits, num_blocks, density, num_warps=1)
     return bits

@@ -5,12 +5,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparseattn_core.errors import InputError
+from sparseattn_core.jit import cdiv
 
 _KERNEL_BLOCK_SIZES = (64, 128)
 
 
 def count_blocks(tokens: int, size: int) -> int:
-    return -(-tokens // size)
+    return cdiv(tokens, size)
 
 
 def split_blocks(x: Tensor, size: int, dim: int, fill: float = 0.0) -> Tensor:

@@ -36,7 +36,7 @@ from sparseattn_core.block_sparse.kernels.block_rows import (
 )
 from sparseattn_core.block_sparse.kernels.pooling import pool, valid_keys
 from sparseattn_core.block_sparse.kernels.quantisation import KEY_TILE, quantise
-from sparseattn_core.jit import with_fp_fusion
+from sparseattn_core.jit import cdiv, with_fast_launch
 
 
 @triton.jit
@@ -75,7 +75,7 @@ def _accumulate(
     return out, denominator + tl.sum(weights, 1), running_max
 
 
-@with_fp_fusion
+@with_fast_launch
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def _attention_kernel(
     q, k, v, pooled_k, pooled_v, query_scales, key_scales, pooled_scales, biases, bits, lists, counts, schedule,
@@ -175,7 +175,7 @@ def hybrid_attention_triton(
     masked, (q, k, v) = seq_len - exact_tokens, map(tiles.aligned, (q, k, v))
     key_mask = None if key_mask is None else key_mask.contiguous()
     mask_start = seq_len if key_mask is None else seq_len - key_mask.shape[1]
-    exact_programs = batch * num_heads * triton.cdiv(exact_tokens, block_size)
+    exact_programs = batch * num_heads * cdiv(exact_tokens, block_size)
     programs = exact_programs + batch * num_heads * blocks
     result, out_of_range = (
         q.new_empty(batch, seq_len, num_heads, head_dim),
@@ -191,7 +191,7 @@ def hybrid_attention_triton(
         )
         query_scales = key_scales = pooled_scales = None
         if centre is not None:
-            pooled_k, pooled_scales = quantise(pooled_k, triton.cdiv(masked, group_size), centre)
+            pooled_k, pooled_scales = quantise(pooled_k, cdiv(masked, group_size), centre)
             (q, query_scales), (k, key_scales) = quantise(q, seq_len, None), quantise(k, seq_len, centre)
 
         arguments = (

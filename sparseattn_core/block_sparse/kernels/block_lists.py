@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sparseattn_core.block_sparse.kernels.tiles import count_multiprocessors
-from sparseattn_core.jit import with_fp_fusion
+from sparseattn_core.jit import cdiv, with_fast_launch
 
 _FIXED_COST = tl.constexpr(24)  # A row with nothing kept costs 1/24 of a dense one: mostly its pooled groups.
 _HASTE = 2  # A row starts at least so many times its own duration before the end.
@@ -31,7 +31,7 @@ def key_range(num_keys, masked, seq_len):
     return masked, seq_len
 
 
-@with_fp_fusion
+@with_fast_launch
 @triton.jit(do_not_specialize=["blocks", "masks", "masked"])
 def _list_kernel(
     bits, num_keys, log2_counts, lists, counts, biases, masks, blocks, masked, groups,
@@ -81,7 +81,7 @@ def list_blocks(
     return lists, counts, biases
 
 
-@with_fp_fusion
+@with_fast_launch
 @triton.jit(do_not_specialize=["num_rows", "blocks", "lead"])
 def _schedule_kernel(counts, schedule, num_rows, blocks, lead):
     """A program ranks a few rows among the last ones, by how long before the end each must start."""
@@ -104,7 +104,7 @@ def schedule_rows(counts: Tensor) -> Tensor:
     """
     blocks, at_once = counts.shape[1] - 1, 2 * count_multiprocessors(counts.device)
     schedule = counts.new_empty(len(counts) * blocks)
-    _schedule_kernel[(triton.cdiv(len(schedule), _ROWS.value),)](
+    _schedule_kernel[(cdiv(len(schedule), _ROWS.value),)](
         counts, schedule, len(schedule), blocks, _HASTE * at_once, num_warps=8
     )
     return schedule

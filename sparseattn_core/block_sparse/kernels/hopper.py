@@ -25,9 +25,10 @@ from sparseattn_core.block_sparse.kernels.block_rows import (
     store_outputs,
 )
 from sparseattn_core.block_sparse.kernels.tiles import count_multiprocessors
-from sparseattn_core.jit import with_fp_fusion
+from sparseattn_core.jit import with_fast_launch
 
 _BLOCK, _HALF, _STAGES = gl.constexpr(128), gl.constexpr(64), gl.constexpr(2)
+_SHARED = gl.NVMMASharedLayout(128, 16, rank=4)
 _LOGITS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
 # What the loader tells the groups of a work item. The first field is the work item, or -1 at the end.
 _NOTE_FIELDS = gl.constexpr(8)
@@ -207,7 +208,7 @@ def _attend(shared, GROUP: gl.constexpr, COMPENSATION: gl.constexpr, HAS_MASK: g
         work_item = _noted(notes, 0)
 
 
-@with_fp_fusion
+@with_fast_launch
 @gluon.jit(do_not_specialize=[*UNSPECIALISED, "num_items"])
 def _hopper_attention_kernel(
     q, k, v, pooled_k, pooled_v, biases, bits, lists, counts, schedule, references, num_keys, key_mask, result, places,
@@ -241,10 +242,7 @@ def fixed_pass(tensors: tuple[Tensor, ...], arguments: tuple[Any, ...], num_item
     """`tensors` are q, k, v and the pooled k and v. `out_of_range` is zeros, with one more for the counter."""
     device, head_dim = tensors[0].device, tensors[0].shape[-1]
     shapes = [[1, 1, rows.value, head_dim] for rows in (_HALF, _BLOCK, _BLOCK, _BLOCK, _BLOCK)]
-    descriptors = (
-        TensorDescriptor.from_tensor(x, shape, gl.NVMMASharedLayout(128, 16, rank=4))
-        for x, shape in zip(tensors, shapes, strict=True)
-    )
+    descriptors = (TensorDescriptor.from_tensor(x, shape, _SHARED) for x, shape in zip(tensors, shapes, strict=True))
     programs = min(count_multiprocessors(device), num_items)
     # Three groups of warps start with 168 registers each, and the loader's then gives most of its own away.
     _hopper_attention_kernel[(programs,)](*descriptors, *arguments, num_items, **constants, num_warps=4, maxnreg=168)

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sparseattn_core.block_sparse.kernels.tiles import KEYS
-from sparseattn_core.jit import with_fp_fusion
+from sparseattn_core.jit import cdiv, with_fast_launch
 
 _GROUPS = 16
 
@@ -29,7 +29,7 @@ class Pooled(NamedTuple):
 
 
 def count_groups(masked: int, group_size: int) -> int:
-    return triton.cdiv(masked, KEYS * group_size) * KEYS
+    return cdiv(masked, KEYS * group_size) * KEYS
 
 
 @triton.jit
@@ -42,7 +42,7 @@ def valid_keys(key_mask, batch, positions, end, mask_start, seq_len, HAS_MASK: t
     return valid_mask
 
 
-@with_fp_fusion
+@with_fast_launch
 @triton.jit(do_not_specialize=["seq_len", "masked", "mask_start"])
 def _pool_kernel(
     k, v, key_mask, pooled_k, pooled_v, log2_counts, k_strides, v_strides, groups, seq_len, masked, mask_start,

@@ -6,12 +6,12 @@ import triton.language as tl
 from torch import Tensor
 
 from sparseattn_core.block_sparse.kernels import constants
-from sparseattn_core.jit import with_fp_fusion
+from sparseattn_core.jit import cdiv, with_fast_launch
 
 KEY_TILE, _LIMIT = tl.constexpr(constants.KEY_TILE), tl.constexpr(constants.INT8_LIMIT)
 
 
-@with_fp_fusion
+@with_fast_launch
 @triton.jit(do_not_specialize=["seq_len"])
 def _quantise_kernel(x, strides, centres, quantised, scales, seq_len, HEAD_DIM: tl.constexpr):
     head, batch = tl.program_id(1).to(tl.int64), tl.program_id(2).to(tl.int64)
@@ -37,7 +37,7 @@ def quantise(x: Tensor, seq_len: int, centres: Tensor | None) -> tuple[Tensor, T
 
     Keys have `centres`, and a scale for each tile. Queries have None, and a scale each.
     """
-    (batch, num_heads, _, head_dim), tiles = x.shape, triton.cdiv(seq_len, KEY_TILE.value)
+    (batch, num_heads, _, head_dim), tiles = x.shape, cdiv(seq_len, KEY_TILE.value)
     quantised = x.new_empty(batch, num_heads, tiles * KEY_TILE.value, head_dim, dtype=torch.int8)
     scales = x.new_empty(batch, num_heads, seq_len if centres is None else tiles, dtype=torch.float32)
     centres = None if centres is None else centres.contiguous()

@@ -14,6 +14,7 @@ HOPPER_TILE = triton.Config({}, num_warps=4, num_stages=2)
 OTHER_TILES = [triton.Config({}, num_warps=warps, num_stages=stages) for warps, stages in ((8, 2), (8, 3), (4, 3))]
 
 
+@functools.cache
 def is_hopper(device: torch.device) -> bool:
     """The interpreter counts as one, so that it runs the tiles that are benchmarked."""
     if arch := triton.knobs.runtime.override_arch:
