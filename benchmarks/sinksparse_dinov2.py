@@ -1,14 +1,19 @@
 """Run-time selection in a pretrained vision transformer: the relative error of DINOv2-small's last hidden state.
 
-python -m benchmarks.sinksparse_dinov2 PHOTO...
+python -m benchmarks.sinksparse_dinov2 PHOTO... [--peers]
+
+The peers need a GPU and comfy-kitchen.
 """
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 import typer
 from PIL import Image
 from torch import Tensor
@@ -23,11 +28,11 @@ _MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, **keywords: Any) -> tuple[Tensor, None]:
-    return sparse_attention(q, k, v, module.config.density).transpose(1, 2).contiguous(), None
+    return module.config.attend(q, k, v).transpose(1, 2).contiguous(), None
 
 
 @torch.no_grad()
-def main(photos: list[Path]) -> None:
+def main(photos: list[Path], peers: bool = False) -> None:
     AttentionInterface.register("sinksparse", _attention)
     device = choose_device(None)
     dtype = choose_dtype("bfloat16", device)
@@ -35,16 +40,21 @@ def main(photos: list[Path]) -> None:
     pixels = np.stack([Image.open(photo).convert("RGB").resize((_PIXELS, _PIXELS)) for photo in photos])
     inputs = torch.tensor((pixels / 255 - _MEAN) / _DEVIATION).permute(0, 3, 1, 2).to(device, dtype)
 
-    def states(density: float) -> Tensor:
-        model.config.density = density
+    def states(attend: Callable[..., Tensor]) -> Tensor:
+        model.config.attend = attend
         return model(inputs).last_hidden_state.float()
 
-    dense, rows = states(1.0), []
+    dense, rows = states(F.scaled_dot_product_attention), []
     for density in (0.08, 0.15, 0.3):
-        errors = [((x - y).norm() / y.norm()).item() for x, y in zip(states(density), dense, strict=True)]
-        rows.append(
-            {"density": str(density), "mean": f"{mean(errors):.3f}", "each": ", ".join(f"{x:.3f}" for x in errors)}
-        )
+        methods = {"Sink-Sparse": partial(sparse_attention, density=density)}
+        if peers:
+            from benchmarks.comfy_kitchen_peers import PEERS, peer_attention
+
+            methods |= {name: partial(peer_attention, topk_ratio=density, **options) for name, options in PEERS.items()}
+        for name, attend in methods.items():
+            errors = [((x - y).norm() / y.norm()).item() for x, y in zip(states(attend), dense, strict=True)]
+            each = ", ".join(f"{error:.3f}" for error in errors)
+            rows.append({"method": name, "density": str(density), "mean": f"{mean(errors):.3f}", "each": each})
     print_records(f"Relative error against dense, {describe(device)}", rows)
 
 

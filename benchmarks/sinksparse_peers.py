@@ -3,52 +3,48 @@
 python -m benchmarks.sinksparse_peers PLOT.png
 
 Fidelity is the PSNR against dense on the embedded models. Time is the operator's at Wan2.1-1.3B's shape, on recorded
-inputs. Every method has one density for all steps and layers, and takes the tokens in the model's order.
+inputs. A method has one density for all steps, and takes the tokens in the model's order. A peer that is "tuned"
+is given what helps calibrated masks: their tiled order, and their five phases' densities. Its time is their mean.
 """
 
 import json
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import mean
 
-import comfy_kitchen
 import torch
-import torch.nn.functional as F
 import typer
 from matplotlib.figure import Figure
 from torch import Tensor
 
 import sinksparse_plugin as sinksparse
+from benchmarks.comfy_kitchen_peers import PEERS, peer_attention
 from benchmarks.sinksparse_quality import Study
 from sinksparse_plugin.attention.call import Call
 from sinksparse_plugin.attention.handlers import Attender, Heads
 from sinksparse_plugin.attention.projections import Projections
+from sinksparse_plugin.calibration.phases import phase_densities
 from sinksparse_plugin.cli.evaluation.metrics import psnr
 from sinksparse_plugin.cli.timing.operator import dense_contenders
 from sinksparse_plugin.cli.timing.recording import recorded_inputs
-from sinksparse_plugin.cli.timing.selection import error_against_dense
 from sparseattn_core.devices import describe, median_seconds
 
+DEFAULT = sinksparse.Settings.from_preset()
 DENSITIES = 0.05, 0.08, 0.15, 0.3, 0.5
-PEERS = {"Sol-Attn": {}, "Sol-Attn, 256 exact tokens": {"token_aug": 256}, "Spark-Attn": {"key_order_from": 0}}
-
-
-def peer_attention(q: Tensor, k: Tensor, v: Tensor, **options: float) -> Tensor:
-    """The peers take (batch, tokens, heads, 128)."""
-    head_dim = q.shape[3]
-    q, k, v = (
-        (x if head_dim == 128 else F.pad(x, (0, 128 - head_dim))).transpose(1, 2).contiguous() for x in (q, k, v)
-    )
-    return comfy_kitchen.sol_attn(q, k, v, scale=head_dim**-0.5, **options)[..., :head_dim].transpose(1, 2)
 
 
 class Peer(Attender):
-    def __init__(self, attention: Callable[..., Tensor]) -> None:
-        self.attention = attention
+    def __init__(self, phases: list[Callable[..., Tensor]], num_steps: int) -> None:
+        self.phases, self.num_steps, self.levels = phases, num_steps, set()
 
     def attend(self, layer: int, call: Call, projections: Projections, key_mask: Tensor | None, heads: Heads) -> Tensor:
-        return self.attention(*projections.prepared(None)).transpose(1, 2)
+        self.levels.add(call.noise_level)
+        attention = self.phases[(len(self.levels) - 1) * len(self.phases) // self.num_steps]
+        order = DEFAULT.token_order(call.grid, projections.v) if len(self.phases) > 1 else None
+        out = attention(*projections.prepared(order)).transpose(1, 2)
+        return out if order is None else out[:, order.argsort()]
 
     def note_dense(self, reason: str) -> None:
         raise RuntimeError(f"A call ran dense: {reason}")
@@ -60,28 +56,36 @@ def main(plot: Path) -> None:
     wan, zimage = (Study(model, 128, f"{model}-test", first_seed=100) for model in ("small-wan", "small-zimage"))
     inputs = recorded_inputs(12, 32_760, 128, device, torch.bfloat16)
     q, k, v = inputs.transpose(2, 3).contiguous().transpose(2, 3)  # In the peers' layout, so that they copy nothing.
-    methods = {("Sink-Sparse", d): partial(sinksparse.sparse_attention, density=d) for d in DENSITIES}
-    methods |= {(name, d): partial(peer_attention, topk_ratio=d, **x) for name, x in PEERS.items() for d in DENSITIES}
-    dense = dense_contenders((q, k, v))
-    seconds = median_seconds(dense | {key: partial(work, q, k, v) for key, work in methods.items()}, device, 3, calls=3)
+    methods = {("Sink-Sparse", d): [partial(sinksparse.sparse_attention, density=d)] for d in DENSITIES}
+    for (name, options), density in product(PEERS.items(), DENSITIES):
+        methods[name, density] = [partial(peer_attention, topk_ratio=density, **options)]
+    for (name, options), density in product(list(PEERS.items())[1:], DENSITIES[2:4]):
+        phases = phase_densities([1] * 5, DEFAULT.phase_weights, density, 0.025)
+        methods[f"{name}, tuned", density] = [partial(peer_attention, topk_ratio=x, **options) for x in phases]
+    methods["Sink-Sparse, blocks of 64", 0.15] = [partial(sinksparse.sparse_attention, block_size=64)]
+
+    def five_calls(phases: list[Callable[..., Tensor]]) -> None:
+        for attention in phases * (5 // len(phases)):
+            attention(q, k, v)
+
+    dense = {name: [lambda *_, work=work: work()] for name, work in dense_contenders((q, k, v)).items()}
+    seconds = median_seconds({key: partial(five_calls, x) for key, x in (dense | methods).items()}, device, rounds=3)
+    seconds = {key: time / 5 for key, time in seconds.items()}
     dense_seconds, rows = min(seconds[name] for name in dense), []
+    print(json.dumps({"method": "dense", "ms": round(1e3 * dense_seconds, 2)}))
 
     def fidelity(study: Study, method: str, density: float) -> float:
-        if method in PEERS:
-            outputs = study.with_rival(Peer(methods[method, density]))
-        else:
-            with sinksparse.apply(study.pipe, density=density):
+        if method.startswith("Sink-Sparse"):
+            with sinksparse.apply(study.pipe, **methods[method, density][0].keywords | {"density": density}):
                 outputs = study.generate(*study.test_set)
+        else:
+            outputs = study.with_rival(Peer(methods[method, density], study.recipe.generation.num_inference_steps))
         return round(mean(map(psnr, outputs, study.dense)), 2)
 
-    for (method, density), work in methods.items():
+    for method, density in methods:
         row = {"method": method, "density": density, "ms": round(1e3 * seconds[method, density], 2)}
-        row |= {"speed-up": round(dense_seconds / seconds[method, density], 2)}
-        row |= {
-            "error": round(error_against_dense(work(q, k, v), q, k, v), 3),
-            "small-wan": fidelity(wan, method, density),
-        }
-        if method not in PEERS:  # The peers take no mask for a caption's padding.
+        row |= {"small-wan": fidelity(wan, method, density)}
+        if method.startswith("Sink-Sparse"):  # The peers take no mask for a caption's padding.
             row["small-zimage"] = fidelity(zimage, method, density)
         rows.append(row)
         print(json.dumps(row), flush=True)

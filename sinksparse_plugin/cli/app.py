@@ -28,6 +28,9 @@ Preset = Annotated[Literal["default", "paper"] | None, Option(help="The method's
 BlockSize = Annotated[int | None, Option(help="Tokens in a block. The kernels take 64 and 128.")]
 GroupSize = Annotated[int | None, Option(help="Tokens in a pooled group. Default: a quarter of a block.")]
 Int8 = Annotated[bool | None, Option("--int8-qk/--no-int8-qk", help="Multiply queries and keys in 8 bits.")]
+Correction = Annotated[
+    bool | None, Option("--correction/--no-correction", help="Correct by mean queries. Default: the preset's.")
+]
 Compile = Annotated[bool | None, Option("--compile/--no-compile", help="Compile the blocks on CUDA. Default: yes.")]
 Seed = Annotated[int, Option(min=0, max=2**62)]
 MasksFile = Annotated[str | None, Option(help="A file or hf://owner/repo/file. Embedded models have their own.")]
@@ -80,6 +83,7 @@ def calibrate(
     lora: Lora = None,
     image: InputImage = None,
     int8_qk: Int8 = None,
+    correction: Correction = None,
     compiles: Compile = None,
     device: cli.DeviceOption = None,
     backend: cli.BackendOption = "auto",
@@ -95,7 +99,9 @@ def calibrate(
     recipe = _choose_recipe(model, config, earlier, height, width, frames, steps, guidance, guidance_2, negative_prompt)
     if earlier is not None:
         recipe = recipe.with_method_of(earlier)
-    recipe = recipe.with_method(preset=preset, block_size=block_size, group_size=group_size, int8_qk=int8_qk)
+    recipe = recipe.with_method(
+        preset=preset, block_size=block_size, group_size=group_size, int8_qk=int8_qk, correction=correction
+    )
     recipe = recipe.with_sparsity(density, tau, target_psnr)
     recipe = recipe.with_options(
         prompts=prompts, seeds=seeds, test_prompts=test_prompts, checks=checks, compile=compiles, lora=lora, image=image
@@ -271,6 +277,7 @@ def bench(
     block_size: BlockSize = None,
     group_size: GroupSize = None,
     int8_qk: Int8 = None,
+    correction: Correction = None,
     compiles: Compile = None,
     device: cli.DeviceOption = None,
     json: cli.JsonOption = False,
@@ -279,7 +286,7 @@ def bench(
     from sinksparse_plugin.cli.bench import run_bench
     from sparseattn_core.recipes import given
 
-    method = given(preset=preset, block_size=block_size, group_size=group_size, int8_qk=int8_qk)
+    method = given(preset=preset, block_size=block_size, group_size=group_size, int8_qk=int8_qk, correction=correction)
     run_bench(shape or [], density or [], part, method, compiles is not False, device, json)
 
 

@@ -10,7 +10,6 @@ from sparseattn_core.jit import cdiv, with_fast_launch
 
 _FEATURES, _SAMPLES = tl.constexpr(constants.FEATURES), tl.constexpr(constants.SAMPLE_TOKENS)
 _ROUNDS, _DAMPING = tl.constexpr(constants.SUBSPACE_ROUNDS), tl.constexpr(constants.DAMPING)
-_STAGES, _WARPS = tl.constexpr(2), 8
 _SAMPLE_TILE, _TOKEN_TILE = tl.constexpr(128), tl.constexpr(128)
 
 
@@ -30,11 +29,11 @@ def _sampled(x, stride, samples, start, HEAD_DIM: tl.constexpr):
 @triton.jit
 def _moments(x, stride, samples, HEAD_DIM: tl.constexpr):
     """The mean, and the coordinates' mean square."""
-    sums, squares = tl.zeros([HEAD_DIM], tl.float32), tl.zeros([HEAD_DIM], tl.float32)
+    sums, squares = tl.zeros([_SAMPLE_TILE, HEAD_DIM], tl.float32), tl.zeros([_SAMPLE_TILE], tl.float32)
     for start in tl.static_range(0, _SAMPLES, _SAMPLE_TILE):
         tile = _sampled(x, stride, samples, start, HEAD_DIM)
-        sums, squares = sums + tl.sum(tile, 0), squares + tl.sum(tile * tile, 0)
-    return sums / _SAMPLES, tl.sum(squares) / (_SAMPLES * HEAD_DIM)
+        sums, squares = sums + tile, squares + tl.sum(tile * tile, 1)
+    return tl.sum(sums, 0) / _SAMPLES, tl.sum(squares, 0) / (_SAMPLES * HEAD_DIM)
 
 
 @triton.jit
@@ -44,7 +43,7 @@ def _orthonormaliser(gram):
     gram, result = tl.where(row == column, gram * (1 + _DAMPING) + 1e-20, gram), (row == column).to(tl.float32)
     for n in range(_FEATURES):
         pivot_row = tl.sum(tl.where(row == n, gram, 0.0), 0, keep_dims=True)
-        pivot = tl.maximum(tl.sum(tl.where(column == n, pivot_row, 0.0)), 1e-20)
+        pivot = tl.maximum(tl.sum(tl.where(column == n, pivot_row, 0.0), 1, keep_dims=True), 1e-20)
         factors = tl.where(column > n, pivot_row / pivot, 0.0)
         gram -= tl.sum(tl.where(column == n, gram, 0.0), 1, keep_dims=True) * factors
         done = tl.sum(tl.where(column == n, result, 0.0), 1, keep_dims=True)
@@ -73,12 +72,12 @@ def _projections_of_sample_kernel(
     # The products are in float16. Each factor is scaled to a size of about 1, and each sum is a mean.
     for _ in tl.range(_ROUNDS, num_stages=1):
         directions, narrow = tl.zeros([HEAD_DIM, _FEATURES], tl.float32), projection.to(tl.float16)
-        for start in tl.range(0, _SAMPLES, _SAMPLE_TILE, num_stages=_STAGES):
+        for start in tl.range(0, _SAMPLES, _SAMPLE_TILE, num_stages=2):
             tile = ((_sampled(x, x_stride, x_samples, start, HEAD_DIM) - mean) * tl.rsqrt(size)).to(tl.float16)
             directions = tl.dot(tile.T, tl.dot(tile, narrow).to(tl.float16), directions)
         narrow = (directions / tl.maximum(tl.max(tl.abs(directions)), 1e-30)).to(tl.float16)
         gram, projection = tl.zeros([_FEATURES, _FEATURES], tl.float32), tl.zeros([HEAD_DIM, _FEATURES], tl.float32)
-        for start in tl.range(0, _SAMPLES, _SAMPLE_TILE, num_stages=_STAGES):
+        for start in tl.range(0, _SAMPLES, _SAMPLE_TILE, num_stages=2):
             others = ((_sampled(y, y_stride, y_samples, start, HEAD_DIM) - y_mean) * tl.rsqrt(y_size)).to(tl.float16)
             components = tl.dot(others, narrow).to(tl.float16)
             gram, projection = tl.dot(components.T, components, gram), tl.dot(others.T, components, projection)
@@ -115,7 +114,7 @@ def token_features(q: Tensor, k: Tensor, samples: Tensor) -> tuple[Tensor, Tenso
     offsets, units = (q.new_empty(2, num_heads, *shape, dtype=torch.float32) for shape in ([_FEATURES.value], []))
     strides = *q.stride()[:2], *k.stride()[:2]
     _projections_of_sample_kernel[num_heads, 2](
-        q, k, strides, samples, samples.stride(0), projections, offsets, units, HEAD_DIM=head_dim, num_warps=_WARPS
+        q, k, strides, samples, samples.stride(0), projections, offsets, units, HEAD_DIM=head_dim, num_warps=8
     )
     _features_kernel[cdiv(length, _TOKEN_TILE.value), num_heads, 2](
         q, k, strides, projections, offsets, features, num_queries, k.shape[1], HEAD_DIM=head_dim

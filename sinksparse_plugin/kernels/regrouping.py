@@ -9,7 +9,6 @@ from sinksparse_plugin.kernels import constants
 from sparseattn_core.jit import cdiv, with_fast_launch
 
 _SQUARINGS, _BITS = tl.constexpr(constants.SQUARINGS), tl.constexpr(11)
-_MAX_CHUNK, _HALVE = 64, {"num_warps": 1, "num_stages": 3}  # More warps would each repeat the work on the covariance.
 _NEAREST = {"TOKENS": 256, "ANCHORS": 64, "num_warps": 4}
 
 
@@ -44,7 +43,10 @@ def _principal_direction(
 def _halve_kernel(
     features, order, scratch, num_tokens, length, LEN: tl.constexpr, CHUNK: tl.constexpr, WIDTH: tl.constexpr
 ):
-    """A program splits one segment of one head at its median. That needs no sort: a bisection finds the median."""
+    """A program splits one segment of one head at its median. That needs no sort: a bisection finds the median.
+
+    It has one warp, since more would each repeat the work on the covariance.
+    """
     first, head, place = tl.program_id(0) * LEN, tl.program_id(1).to(tl.int64), tl.arange(0, LEN)
     features, order, count = features + head * num_tokens * WIDTH, order + head * length + first, length - first
     scratch += (head * tl.num_programs(0) + tl.program_id(0)) * LEN
@@ -86,8 +88,9 @@ def halve(features: Tensor, order: Tensor, run_len: int, leaf_len: int) -> Tenso
     (num_heads, num_tokens, width), length = features.shape, order.shape[1]
     scratch = features.new_empty(num_heads, cdiv(length, run_len) * run_len, dtype=torch.float32)
     while run_len > leaf_len:
+        chunk = 256 if run_len > 512 else min(run_len, 128)
         _halve_kernel[cdiv(length, run_len), num_heads](
-            features, order, scratch, num_tokens, length, run_len, min(run_len, _MAX_CHUNK), width, **_HALVE
+            features, order, scratch, num_tokens, length, run_len, chunk, width, num_warps=1, num_stages=2
         )
         run_len //= 2
     return order

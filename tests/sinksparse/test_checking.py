@@ -73,12 +73,12 @@ def test_an_interrupted_calibration_resumes_to_the_same_masks(files, tmp_path):
 def test_a_target_takes_the_lowest_density_that_reaches_it_from_kept_statistics(files, tmp_path, capsys):
     with mock.patch("sinksparse_plugin.calibration.observer.block_error", side_effect=AssertionError):
         assert (
-            run_command(main, *CALIBRATE, *files[1], "--checks", 1, "--target-psnr", 35, "--out", tmp_path / "m") == 0
+            run_command(main, *CALIBRATE, *files[1], "--checks", 1, "--target-psnr", 45, "--out", tmp_path / "m") == 0
         )
     masks = sinksparse.Masks.load(tmp_path / "m")
     tries = [line.split() for line in capsys.readouterr().out.splitlines() if line.startswith("Density")]
     psnr_by_step = {round(32 * float(words[1])): float(words[3]) for words in tries}
-    assert masks.header.validation.psnr >= 35 >= psnr_by_step[round(32 * masks.density) - 1]
+    assert masks.header.validation.psnr >= 45 >= psnr_by_step[round(32 * masks.density) - 1]
 
 
 def test_a_prompt_stays_text_in_the_page_and_a_failed_dimension_has_no_score(files, tmp_path, capsys):

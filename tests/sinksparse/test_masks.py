@@ -1,3 +1,4 @@
+import json
 import warnings
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import torch
 from diffusers import WanTransformer3DModel
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors import safe_open
 from safetensors.torch import load_file
 
 import sinksparse_plugin as sinksparse
@@ -65,10 +67,42 @@ def test_masks_of_version_1_mean_what_they_meant(stored_model):
         torch.testing.assert_close(Wan.call(stored_model)[0, 0], expected["output"], rtol=0, atol=1e-4)
 
 
+def test_masks_of_version_2_keep_their_correction(stored_model):
+    masks = sinksparse.Masks.load(FILES.with_name("2") / "masks.safetensors")
+    with sinksparse.apply(stored_model, masks):
+        found = Wan.call(stored_model)[0, 0]
+    expected, uncorrected = (load_file(FILES.with_name(n) / "meaning.safetensors")["output"] for n in "21")
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
+    assert (found - uncorrected).abs().max() > 1e-3
+
+
+def test_new_masks_can_join_a_version_1_file_which_stays_uncorrected(stored_model):
+    with sinksparse.Calibration(stored_model, block_size=16) as calibration:
+        Wan.call(stored_model, 10, 7)
+    joined = sinksparse.Masks.load(FILES / "masks.safetensors").with_grids_of(calibration.masks())
+    assert (len(joined.grids), joined.settings.correction, calibration.settings.correction) == (2, False, True)
+
+
+@pytest.mark.parametrize("change", [{"preset": "paper"}, {"group_size": 8}, {"compensation": "none"}])
+def test_the_correction_is_off_where_it_does_not_apply_and_refused_if_asked_for(change):
+    assert not sinksparse.Settings.from_preset(**change).correction
+    with pytest.raises(ValueError, match="correction needs"):
+        sinksparse.Settings.from_preset(**change, correction=True)
+
+
 def test_statistics_of_version_1_give_the_masks_that_they_gave(stored_model):
     calibration = sinksparse.Calibration(stored_model, block_size=16)
     calibration.load_statistics(FILES / "statistics.safetensors")
     assert torch.equal(calibration.masks(0.4).bits[0], load_file(FILES / "masks.safetensors")["bits.0"])
+
+
+def test_new_statistics_have_the_settings_of_version_1(stored_model, tmp_path):
+    (calibration := sinksparse.Calibration(stored_model, block_size=16)).load_statistics(
+        old := FILES / "statistics.safetensors"
+    )
+    calibration.save_statistics(new := tmp_path / "new")
+    headers = [json.loads(safe_open(path, "pt").metadata()["header"]) for path in (old, new)]
+    assert headers[0]["settings"] == headers[1]["settings"]
 
 
 @pytest.mark.parametrize("name", ["masks", "statistics"])

@@ -44,7 +44,8 @@ def time_operator(
     shape: Shape, settings: Settings, density: float, device: torch.device, dtype: torch.dtype
 ) -> OperatorTiming:
     """Like the others, "ours" is given its inputs ready. Its pooling, its lists and putting its output back in the
-    model's order all count. "fused" starts from the projections, so the RoPE and the order count too.
+    model's order all count. "fused" starts from the projections, so the RoPE and the order count too, and it has
+    the correction by mean queries if the settings do.
 
     Like FlexAttention's lists, a mask's schedule is made once, beforehand.
     """
@@ -59,18 +60,26 @@ def time_operator(
     dense = dense_contenders(ready)
     contenders = dict(dense)
 
-    def reference(compensation: Any) -> Tensor:
-        wide_q, wide_k, wide_v = (x[:, _CHECKED].float() for x in ready)
-        pattern = settings.block_size, settings.group_size, compensation
-        return hybrid_attention(wide_q, wide_k, wide_v, kept[:, _CHECKED], *pattern, exact_tokens=exact)
-
     if backend == "triton":
         contenders["flex"] = _flex(ready, kept, settings.block_size, exact)
-        require_close(contenders["flex"]()[:, _CHECKED], reference("none"), "FlexAttention")
+        wide_q, wide_k, wide_v = (x[:, _CHECKED].float() for x in ready)
+        pattern = settings.block_size, settings.group_size
+        expected = hybrid_attention(wide_q, wide_k, wide_v, kept[:, _CHECKED], *pattern, "none", exact_tokens=exact)
+        require_close(contenders["flex"]()[:, _CHECKED], expected, "FlexAttention")
     contenders["ours"] = partial(attend, *ready, mask, settings, exact, None, backend, order)
-    contenders["fused"] = partial(attend_projections, given, order, mask, settings, exact, None, backend)
-    expected, back = reference(settings.compensation).transpose(1, 2), slice(None) if order is None else order
-    error = max(require_close(contenders[name]()[:, back][:, :, _CHECKED], expected, name) for name in _OURS)
+    contenders["fused"] = partial(
+        attend_projections, given, order, mask, settings, exact, None, backend, settings.correction
+    )
+    few = Projections(*(x[:, :, _CHECKED].float() for x in (q, k, v)), given.cos, given.sin, None, None, 0.0)
+    unrounded, few_masks = settings.model_copy(update={"int8_qk": False}), BlockMask(mask.bits[:, _CHECKED])
+    error = max(
+        require_close(
+            contenders[name]()[:, :, _CHECKED],
+            attend_projections(few, order, few_masks, unrounded, exact, None, "torch", corrects),
+            name,
+        )
+        for name, corrects in (("ours", False), ("fused", settings.correction))
+    )
 
     seconds = median_seconds(contenders, device, rounds=5, calls=min(max(2**36 // (shape.heads * masked**2), 1), 5))
     pooled = 0 if settings.compensation == "none" else 1 / settings.group_size

@@ -50,7 +50,8 @@ def time_selection(
 
     inputs = {"recorded": (q, k, v), "random": tuple(torch.randn_like(recorded)), "large logits": (_LARGE * q, k, v)}
     dense = dense_contenders((q, k, v))
-    seconds = median_seconds(dense | {name: partial(ours, *x) for name, x in inputs.items()}, device, rounds=5, calls=3)
+    calls = min(max(2**37 // (shape.heads * shape.tokens**2), 1), 10)  # In a row, as a model's layers come.
+    seconds = median_seconds(dense | {name: partial(ours, *x) for name, x in inputs.items()}, device, 5, calls)
     return SelectionTiming(
         shape=shape.name,
         backend=choose_backend("auto", q, unsupported_reason=unsupported_block_reason(settings.block_size))[0],

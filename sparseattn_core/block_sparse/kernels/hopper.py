@@ -74,9 +74,14 @@ def _free(ring, count):
 
 
 @gluon.jit
-def _first_edge_tile(edge, key_end):
-    """There is always one, if only of unseen keys, since it starts the pipeline."""
-    return gl.minimum(edge, key_end - 1) // _BLOCK * _BLOCK
+def _first_edge_tile(edge, key_end, pooled):
+    """The pipeline needs a tile to start on: the first pooled one, or else one of the edge, if only of unseen keys."""
+    return gl.where((pooled > 0) & (edge == key_end), key_end, gl.minimum(edge, key_end - 1) // _BLOCK * _BLOCK)
+
+
+@gluon.jit
+def _pooled_biases(biases, bias_row, groups, lanes):
+    return gl.load(biases + bias_row.to(gl.int64) * groups + lanes, lanes < groups, -math.inf)
 
 
 @gluon.jit
@@ -98,14 +103,17 @@ def _load(descriptors, memory, mask, sizes, references, key_ends, counter, num_i
         mbarrier.expect(noted.index(0), 2 * q.block_type.nbytes)
         for n in gl.static_range(2):
             _tma_load(q, [batch, head, first + n * _HALF, 0], noted.index(0), queries.index(n))
-        for start in range(_first_edge_tile(edge, key_end), key_end, _BLOCK):
+        if pooled > 0:
+            key_tiles = _push(keys, key_tiles, pooled_k, batch, head, 0)
+            value_tiles = _push(values, value_tiles, pooled_v, batch, head, 0)
+        for start in range(_first_edge_tile(edge, key_end, pooled), key_end, _BLOCK):
             key_tiles = _push(keys, key_tiles, k, batch, head, start)
             value_tiles = _push(values, value_tiles, v, batch, head, start)
         for step in range(kept):
             block_start = gl.load(row_list + step) * _BLOCK
             key_tiles = _push(keys, key_tiles, k, batch, head, block_start)
             value_tiles = _push(values, value_tiles, v, batch, head, block_start)
-        for start in range(0, pooled, _BLOCK):
+        for start in range(_BLOCK, pooled, _BLOCK):
             key_tiles = _push(keys, key_tiles, pooled_k, batch, head, start)
             value_tiles = _push(values, value_tiles, pooled_v, batch, head, start)
         work_item, phase = gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed"), phase ^ 1
@@ -167,23 +175,24 @@ def _attend(shared, GROUP: gl.constexpr, COMPENSATION: gl.constexpr, HAS_MASK: g
         reference = gl.max(hopper.warpgroup_mma_wait(0, deps=[_start_logits(queries, keys, key_tiles)]), 1) * scale
         key_tiles = _free(keys, key_tiles)
 
-        seen, edge_start = (edge, first, key_mask, batch, key_end, masked, mask_start), _first_edge_tile(edge, key_end)
+        seen = edge, first, key_mask, batch, key_end, masked, mask_start
+        edge_start = _first_edge_tile(edge, key_end, pooled)
+        bias = edge_biases(edge_start + lanes, *seen, COMPENSATION, HAS_MASK)
+        if COMPENSATION != "none":
+            bias = gl.where(pooled > 0, _pooled_biases(biases, bias_row * (pooled > 0), groups, lanes), bias)
         products = hopper.warpgroup_mma_wait(0, deps=[_start_logits(queries, keys, key_tiles)])
         key_tiles = _free(keys, key_tiles)
         out = gl.zeros([_HALF, HEAD_DIM], gl.float32, OUT)
-        bias = edge_biases(edge_start + lanes, *seen, COMPENSATION, HAS_MASK)
         weights, denominator = _weigh(products, scale, reference, bias, out)
         state = out, denominator, weights, key_tiles, value_tiles
-        for start in range(edge_start + _BLOCK, key_end, _BLOCK):
+        for start in range(gl.where(pooled > 0, edge_start, edge_start + _BLOCK), key_end, _BLOCK):
             bias = edge_biases(start + lanes, *seen, COMPENSATION, HAS_MASK)
             state = _advance(state, queries, keys, values, scale, reference, bias)
         for _ in range(kept):
             state = _advance(state, queries, keys, values, scale, reference, None)
         if COMPENSATION != "none":
-            for start in range(0, pooled, _BLOCK):
-                log2 = gl.load(
-                    biases + bias_row.to(gl.int64) * groups + start + lanes, start + lanes < groups, -math.inf
-                )
+            for start in range(_BLOCK, pooled, _BLOCK):
+                log2 = _pooled_biases(biases, bias_row, groups, start + lanes)
                 state = _advance(state, queries, keys, values, scale, reference, log2)
         mbarrier.arrive(done.index(0))
 
