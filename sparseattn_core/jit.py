@@ -47,7 +47,7 @@ def with_fast_launch(kernel: Any) -> Any:
     return kernel
 
 
-def _kind(argument: Any) -> Hashable:
+def _kind(argument: Any) -> tuple[Any, ...]:
     """All of an argument that a compiled kernel can depend on."""
     if isinstance(argument, Tensor):
         return argument.dtype, argument.get_device(), argument.data_ptr() % 16

@@ -6,13 +6,15 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from sinksparse_plugin.attention.break_even import SizeRule
 from sinksparse_plugin.attention.call import Call
 from sinksparse_plugin.attention.projections import Projections
 from sinksparse_plugin.selection.attention import GatherHeads
 
 
 def exact_tokens(call: Call, projections: Projections) -> int:
-    return projections.v.shape[1] - math.prod(call.grid)
+    """Those that follow the grid, such as Z-Image's caption."""
+    return projections.v.shape[1] - math.prod(call.grid) if call.grid else 0
 
 
 class Heads(NamedTuple):
@@ -20,14 +22,17 @@ class Heads(NamedTuple):
 
     local: slice = slice(None)
     gather: GatherHeads | None = None
+    total: int | None = None  # Over all the processes.
 
 
 class Handler(ABC):
     dense_layers: frozenset[int] = frozenset()
+    needs_noise_level = True  # Reading it waits for the device.
+    size_rule: SizeRule | None = None  # Which layers are too small for the handler to be asked.
 
     def reason_for_dense(self, call: Call) -> str | None:
         """Asked once, as a transformer call begins."""
-        return None
+        return None if call.grid else call.gridless_reason
 
     @abstractmethod
     def note_dense(self, reason: str) -> None:
@@ -38,8 +43,10 @@ class Attender(Handler):
     """Takes the place of the stock attention."""
 
     @abstractmethod
-    def attend(self, layer: int, call: Call, projections: Projections, key_mask: Tensor | None, heads: Heads) -> Tensor:
-        """(batch, tokens, heads, head dim), in the model's order."""
+    def attend(
+        self, layer: int, call: Call, projections: Projections, key_mask: Tensor | None, heads: Heads
+    ) -> Tensor | str:
+        """(batch, queries, heads, head dim) in the model's order, or why the layer must be dense after all."""
 
 
 class Watcher(Handler):

@@ -30,7 +30,7 @@ def prepare_projections(
     With `pools_queries` there are always both of those.
     """
     masked = given.v.shape[1] - exact_tokens
-    if backend == "triton":
+    if backend == "triton" and (given.cos is not None or order is not None or group_size):
         from sinksparse_plugin.kernels.projections import POOLED_SIZES, prepare
 
         return prepare(*given, order, masked, group_size if group_size in POOLED_SIZES else None, pools_queries)
@@ -70,5 +70,5 @@ def attend_projections(
             corrections = steps.corrections(mean_q, keys, mask.bits.contiguous(), masses, scale)
     out = attend(q, k, v, mask, pattern, exact_tokens, key_mask, backend, order, pooled, corrections=corrections)
     if stats:
-        stats.sample_error(q, k, v, key_mask, out, order)
+        stats.sample_error(q, k, v, exact_tokens, key_mask, out, order)
     return out

@@ -12,11 +12,14 @@ class Projections(NamedTuple):
     q: Tensor  # (batch, tokens, heads, head dim), in the model's order.
     k: Tensor
     v: Tensor
-    cos: Tensor  # (1 or batch, tokens, head dim / 2): each pair of neighbouring coordinates rotates by one angle.
-    sin: Tensor
-    q_weight: Tensor | None  # Of an RMS norm: over each head if it is as long as one, and otherwise over all heads.
-    k_weight: Tensor | None
-    eps: float
+    # (1 or batch, tokens, head dim / 2): each pair of neighbouring coordinates rotates by one angle. With None, the
+    # queries and keys are finished, and have no norm to come either.
+    cos: Tensor | None = None
+    sin: Tensor | None = None
+    # Of an RMS norm: over each head if it is as long as one, and otherwise over all heads.
+    q_weight: Tensor | None = None
+    k_weight: Tensor | None = None
+    eps: float = 0.0
 
     def prepared(self, order: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """As they enter the softmax, with the tokens in `order`: (batch, heads, tokens, head dim)."""
@@ -25,6 +28,8 @@ class Projections(NamedTuple):
         return q, k, v
 
     def _with_rope(self, x: Tensor, weight: Tensor | None) -> Tensor:
+        if self.cos is None or self.sin is None:
+            return x
         wide = at_least_float32(x)
         if weight is not None:
             spans = wide.reshape(*x.shape[:2], -1, len(weight))

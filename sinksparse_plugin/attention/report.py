@@ -37,14 +37,20 @@ class Stats(CallStats):
 
     @torch.no_grad()
     def sample_error(
-        self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, out: Tensor, order: Tensor | None = None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        exact_tokens: int,
+        key_mask: Tensor | None,
+        out: Tensor,
+        order: Tensor | None = None,
     ) -> None:
         """`q`, `k` and `v` are in `order`, and `out` (batch, tokens, heads, head dim) is in the model's."""
         self._outputs += 1
         if self._outputs % _ERROR_PERIOD != 1:
             return
-        num_queries = q.shape[2] - (0 if key_mask is None else key_mask.shape[1])  # None of these is padding.
-        queries = spread_positions(_ERROR_QUERIES, num_queries, q.device)
+        queries = spread_positions(_ERROR_QUERIES, q.shape[2] - exact_tokens, q.device)  # A caption may be padded.
         mask = None if key_mask is None else valid_tokens(k, key_mask)[:, None, None]
         with without_cudnn():
             dense = F.scaled_dot_product_attention(q[:, :, queries], k, v, mask).transpose(1, 2).float()

@@ -1,49 +1,39 @@
 """Running a transformer's layers with blocks that are selected at run time."""
 
-import math
 from collections.abc import Callable
 
 from torch import Tensor
 
+from sinksparse_plugin.attention.break_even import SizeRule, reason_not_to_select
 from sinksparse_plugin.attention.call import Call
 from sinksparse_plugin.attention.handlers import Attender, Heads, exact_tokens
 from sinksparse_plugin.attention.layer import prepare_projections
 from sinksparse_plugin.attention.options import Options
 from sinksparse_plugin.attention.projections import Projections
 from sinksparse_plugin.attention.report import Stats
-from sinksparse_plugin.selection.attention import DEFAULT_DENSITY, FEWEST_BLOCKS, attend_selected, selection_pattern
+from sinksparse_plugin.selection.attention import DEFAULT_DENSITY, attend_selected, selection_pattern
 from sparseattn_core.backends import Backend, choose_backend
-from sparseattn_core.block_sparse.blocks import count_blocks, unsupported_block_reason
-
-# Where selecting starts to pay. docs/benchmarks.md has the measurements.
-_LEAST_KERNEL_FLOPS = 3e12  # Of a sample's dense attention in a layer. Below it, launching may take as long.
-_LEAST_CPU_TOKENS = 8192
+from sparseattn_core.block_sparse.blocks import count_blocks, needs_gradients, unsupported_block_reason
 
 
 class SelectingHandler(Attender):
     def __init__(
-        self, num_layers: int, options: Options, stats: Stats, reason_for_dense_step: Callable[[float], str | None]
+        self,
+        num_layers: int,
+        options: Options,
+        stats: Stats,
+        reason_for_dense_step: Callable[[float | None], str | None],
     ) -> None:
         """`reason_for_dense_step` is asked with each call's noise level."""
         self._options, self._stats, self._reason_for_dense_step = options, stats, reason_for_dense_step
         self._pattern = selection_pattern(options.block_size or 128, bool(options.int8_qk))
         self.dense_layers = options.dense_layers_among(num_layers)
+        self.needs_noise_level = bool(options.dense_first_steps or options.dense_last_steps)
+        self.size_rule = SizeRule(self._pattern.block_size, options.backend, has_density=options.density is not None)
 
     def reason_for_dense(self, call: Call) -> str | None:
-        return self._reason_for_dense_step(call.noise_level) or self._reason_not_to_select(call, self._options.density)
-
-    def _reason_not_to_select(self, call: Call, density: float | None) -> str | None:
-        if density == 1:
-            return "the density is 1"
-        if count_blocks(math.prod(call.grid), self._pattern.block_size) < FEWEST_BLOCKS:
-            return f"there are fewer than {FEWEST_BLOCKS} blocks"
-        return None if density or self._is_faster(call) else "sparse would be slower here, and no density was given"
-
-    def _is_faster(self, call: Call) -> bool:
-        num_tokens, (_, num_heads, head_dim) = math.prod(call.grid), call.like.shape
-        if self._choose_backend(call.like)[0] == "triton":
-            return 4 * num_heads * head_dim * num_tokens**2 >= _LEAST_KERNEL_FLOPS
-        return call.like.is_cpu and not call.like.requires_grad and num_tokens >= _LEAST_CPU_TOKENS
+        reason = self._reason_for_dense_step(call.noise_level)
+        return reason or ("the density is 1" if self._options.density == 1 else None)
 
     def _choose_backend(self, *tensors: Tensor) -> tuple[Backend, str | None]:
         reason = unsupported_block_reason(self._pattern.block_size)
@@ -52,27 +42,37 @@ class SelectingHandler(Attender):
     def note_dense(self, reason: str) -> None:
         self._stats.count_dense(reason)
 
-    def attend(self, layer: int, call: Call, projections: Projections, key_mask: Tensor | None, heads: Heads) -> Tensor:
-        return self._select(call, projections, key_mask, heads, self._options.density or DEFAULT_DENSITY)
+    def attend(
+        self, layer: int, call: Call, projections: Projections, key_mask: Tensor | None, heads: Heads
+    ) -> Tensor | str:
+        return self._select(call, projections, key_mask, heads, self._options.density)
 
     def _select(
-        self, call: Call, projections: Projections, key_mask: Tensor | None, heads: Heads, density: float
-    ) -> Tensor:
-        blocks = count_blocks(math.prod(call.grid), self._pattern.block_size)
+        self, call: Call, projections: Projections, key_mask: Tensor | None, heads: Heads, density: float | None
+    ) -> Tensor | str:
+        (_, num_queries, num_heads, head_dim), v = projections.q.shape, projections.v
+        num_tokens = num_queries - exact_tokens(call, projections)
+        rule = SizeRule(self._pattern.block_size, self._options.backend, has_density=density is not None)
+        attention = v.device, v.dtype, heads.total or num_heads, head_dim, needs_gradients(*projections[:-1])
+        if reason := reason_not_to_select(rule, num_tokens, *attention):
+            return reason
+        density, blocks = density or DEFAULT_DENSITY, count_blocks(num_tokens, self._pattern.block_size)
         backend, exact, key_mask = self._begin_sparse(call, projections, key_mask, max(density, 1 / blocks))
         self._stats.selected_calls += 1
         q, k, v, _, _ = prepare_projections(projections, backend)
         out = attend_selected(q, k, v, density, self._pattern, exact, key_mask, backend, gather_heads=heads.gather)
-        self._stats.sample_error(q, k, v, key_mask, out)
+        self._stats.sample_error(q, k, v, exact, key_mask, out)
         return out
 
     def _begin_sparse(
         self, call: Call, projections: Projections, key_mask: Tensor | None, density: float
     ) -> tuple[Backend, int, Tensor | None]:
-        """Count a sparse call. It gives the back end, the number of exact tokens, and their mask."""
+        """Count a sparse call. It gives the back end, the number of exact tokens, and the key mask that is needed."""
         v, exact = projections.v, exact_tokens(call, projections)
         backend, reason = self._choose_backend(v, *(x for x in projections if isinstance(x, Tensor)))
         blocks, exact_blocks = (count_blocks(n, self._pattern.block_size) for n in (v.shape[1] - exact, exact))
         self._stats.sparse_density_sum += 1 - (blocks / (blocks + exact_blocks)) ** 2 * (1 - density)
         self._stats.count_sparse(backend, reason)
-        return backend, exact, key_mask[:, -exact:] if exact and key_mask is not None else None  # A caption's padding.
+        if call.grid and key_mask is not None:  # The grid has no padding.
+            key_mask = key_mask[:, -exact:] if exact else None
+        return backend, exact, key_mask

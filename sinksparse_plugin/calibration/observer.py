@@ -35,6 +35,8 @@ class Observer(Watcher):
         self.skipped[reason] += 1
 
     def watch(self, layer: int, call: Call, projections: Projections, key_mask: Tensor | None, output: Tensor) -> None:
+        assert call.grid
+        assert call.noise_level is not None
         settings, statistics, exact = self._settings, self.statistics_at(call.grid), exact_tokens(call, projections)
         q, k, v = projections.prepared(order := settings.token_order(call.grid, output))
         if settings.score == "mass":

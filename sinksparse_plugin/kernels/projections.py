@@ -101,8 +101,8 @@ def prepare(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    cos: Tensor,
-    sin: Tensor,
+    cos: Tensor | None,
+    sin: Tensor | None,
     q_weight: Tensor | None,
     k_weight: Tensor | None,
     eps: float,
@@ -118,9 +118,10 @@ def prepare(
     """
     batch, seq_len, num_heads, head_dim = v.shape
     q, k, v = (x if x.stride()[2:] == (head_dim, 1) else x.contiguous() for x in (q, k, v))
-    cos, sin = (x.expand(batch, -1, -1) for x in (cos, sin))
-    if cos.stride() != sin.stride():
-        cos, sin = cos.contiguous(), sin.contiguous()
+    if cos is not None and sin is not None:
+        cos, sin = cos.expand(batch, -1, -1), sin.expand(batch, -1, -1)
+        if cos.stride() != sin.stride():
+            cos, sin = cos.contiguous(), sin.contiguous()
     out_q, out_k, out_v = (v.new_empty(batch, num_heads, seq_len, head_dim) for _ in range(3))
     tile, groups = group_size or 32, count_groups(masked, group_size) if group_size else 0
     pooled = Pooled.empty(out_k, groups) if groups else None
@@ -129,7 +130,7 @@ def prepare(
     with torch.cuda.device_of(v):
         _projections_kernel[max(cdiv(seq_len, tile), groups), 3, batch](
             q, k, v, q.stride()[:2], k.stride()[:2], v.stride()[:2], q_weight, k_weight,
-            cos, sin, cos.stride(), order, out_q, out_k, out_v, mean_q, *pooled or (None,) * 3,
+            cos, sin, None if cos is None else cos.stride(), order, out_q, out_k, out_v, mean_q, *pooled or (None,) * 3,
             num_heads, seq_len, masked, groups, eps,
             HEAD_DIM=head_dim, TILE=tile, ALL_HEADS=spans_heads, **_LAUNCH,
         )  # fmt: skip

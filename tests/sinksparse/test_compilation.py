@@ -15,7 +15,7 @@ pytest.importorskip("triton")
 
 
 def launch_all(capability):
-    from sinksparse_plugin.kernels import error, mass
+    from sinksparse_plugin.kernels import error, mass, padding
     from sparseattn_core.block_sparse.kernels import attention, tiles
 
     q, angles = torch.zeros(1, 2, 1000, 128, dtype=torch.bfloat16), torch.empty(1, 1000, 64)
@@ -39,6 +39,7 @@ def launch_all(capability):
         with mock.patch("torch.Tensor.new_empty", torch.Tensor.new_zeros):  # No kernel runs to fill them.
             attend_selected(q, q, q, 0.3, pattern, 40, valid_mask[:, -40:], "triton")
             attend_selected(q, q, q, 0.3, pattern, 0, valid_mask, "triton")
+    padding.is_product(valid_mask[:, None].repeat(1, 1000, 1), valid_mask, valid_mask)
     mass.block_sums_triton(q, q, valid_mask, 128, 1000)
     error.block_error_triton(q[:, :, :128], q, q, torch.empty(1, 128), valid_mask, 1000, 128, 32, True, 4.0)
 

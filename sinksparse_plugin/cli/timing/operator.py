@@ -70,7 +70,7 @@ def time_operator(
     contenders["fused"] = partial(
         attend_projections, given, order, mask, settings, exact, None, backend, settings.correction
     )
-    few = Projections(*(x[:, :, _CHECKED].float() for x in (q, k, v)), given.cos, given.sin, None, None, 0.0)
+    few = given._replace(**{name: getattr(given, name)[:, :, _CHECKED].float() for name in "qkv"})
     unrounded, few_masks = settings.model_copy(update={"int8_qk": False}), BlockMask(mask.bits[:, _CHECKED])
     error = max(
         require_close(

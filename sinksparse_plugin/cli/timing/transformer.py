@@ -14,7 +14,7 @@ from sinksparse_plugin.cli.timing.shapes import Shape
 from sinksparse_plugin.integrations.diffusers.adapters import adapter_for
 from sinksparse_plugin.integrations.diffusers.calibration import Calibration
 from sinksparse_plugin.integrations.diffusers.inference import load_processors
-from sinksparse_plugin.integrations.diffusers.processor_access import get_processors, set_attn_processor
+from sinksparse_plugin.integrations.diffusers.processor_access import get_processors, layer_of, set_attn_processor
 from sinksparse_plugin.masks.calibrated import Masks
 from sinksparse_plugin.masks.header import MaskSet, MasksHeader, Phase, Provenance
 from sinksparse_plugin.settings import Settings
@@ -47,7 +47,7 @@ def masks_for(model: Any, shape: Shape, settings: Settings, density: float, devi
 def _with_first_attention(model: Any, work: Callable[[], Tensor], processors: dict[str, Any]) -> list[Tensor]:
     """The first layer's attention, and the output, which random weights leave nearly blind to attention."""
     set_attn_processor(model, processors)
-    first, seen = adapter_for(model).layers(model)[0].processor, []
+    first, seen = layer_of(adapter_for(model).layers(model)[0].processor), []
     attend = first.attend
 
     def record(*arguments: Any) -> Tensor:

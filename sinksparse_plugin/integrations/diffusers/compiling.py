@@ -1,7 +1,7 @@
-"""A layer's attention as `torch.library` operators, so that a transformer block compiles whole.
+"""A layer's attention as a `torch.library` operator, so that a transformer block compiles whole.
 
-Which layer, phase and mask a call has is looked up when it runs, from the processor's ticket, so one graph serves
-every layer and phase. For the same reason a CUDA graph must not replay these operators.
+Which layer, phase and mask a call has is looked up when it runs, from the layer's ticket, so one graph serves
+every layer and phase. For the same reason a CUDA graph must not replay this operator.
 """
 
 import torch
@@ -10,35 +10,23 @@ from torch import Tensor
 from sinksparse_plugin.attention.projections import Projections
 from sparseattn_core.tickets import holder_of
 
-_TAGS = (torch.Tag.cudagraph_unsafe,)
 
-
-@torch.library.custom_op("sinksparse::attend_layer", mutates_args=(), tags=_TAGS)
+@torch.library.custom_op("sinksparse::attend_layer", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def attend_layer(
     ticket: Tensor,
-    key_mask: Tensor | None,
+    mask: Tensor | None,
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    cos: Tensor,
-    sin: Tensor,
+    cos: Tensor | None,
+    sin: Tensor | None,
     q_weight: Tensor | None,
     k_weight: Tensor | None,
     eps: float,
 ) -> Tensor:
-    return holder_of(ticket).attend(Projections(q, k, v, cos, sin, q_weight, k_weight, eps), key_mask).contiguous()
+    return holder_of(ticket).attend_or_dense(Projections(q, k, v, cos, sin, q_weight, k_weight, eps), mask).contiguous()
 
 
 @attend_layer.register_fake
-def _(ticket: Tensor, key_mask: Tensor | None, q: Tensor, k: Tensor, v: Tensor, *others: object) -> Tensor:
-    return v.new_empty(v.shape)
-
-
-@torch.library.custom_op("sinksparse::note_dense", mutates_args=(), tags=_TAGS)
-def note_dense(ticket: Tensor, like: Tensor) -> Tensor:
-    """Gives 1, for the layer's output to be multiplied by: the compiler drops a call whose result isn't used."""
-    holder_of(ticket).note_dense()
-    return like.new_ones(())
-
-
-note_dense.register_fake(lambda ticket, like: like.new_empty(()))
+def _(ticket: Tensor, mask: Tensor | None, q: Tensor, k: Tensor, v: Tensor, *others: object) -> Tensor:
+    return v.new_empty(q.shape)

@@ -23,7 +23,10 @@ class _Pauses(threading.local):
 
 
 class DenseSteps:
-    """Tells a step by its noise level, from the pipeline's schedule, so that neither guidance nor a cache miscounts."""
+    """Tells a step from the pipeline's scheduler, so that neither guidance nor a cache miscounts.
+
+    A call's noise level is looked up in the schedule. Without one, the scheduler's own count of its steps serves.
+    """
 
     def __init__(self, target: Any, options: Options) -> None:
         self._first, self._last = options.dense_first_steps, options.dense_last_steps
@@ -51,17 +54,24 @@ class DenseSteps:
         duplicate._pauses = _Pauses()
         return duplicate
 
-    def reason_for_dense(self, noise_level: float) -> str | None:
+    def reason_for_dense(self, noise_level: float | None) -> str | None:
         if self._pauses.depth:
             return "the run is paused"
         if not (self._first or self._last):
             return None
         pipeline = self._pipeline and self._pipeline()
-        timesteps = pipeline.scheduler.timesteps if pipeline else torch.zeros(1)
-        gap, step = (timesteps / 1000 - noise_level).abs().min(0)
-        if gap > _ROUNDING:
-            return "dense steps were asked for, and the pipeline's schedule lacks this one"
-        if timesteps is not self._timesteps:  # A new generation. Video-to-video starts part-way.
-            self._timesteps, self._start = timesteps, int(step)
+        scheduler: Any = pipeline and pipeline.scheduler
+        timesteps = scheduler.timesteps if scheduler else torch.zeros(1)
+        if noise_level is None:
+            if not hasattr(scheduler, "step_index"):
+                return "dense steps were asked for, and the pipeline's scheduler doesn't count its steps"
+            self._start = getattr(scheduler, "begin_index", None) or 0
+            step = self._start if scheduler.step_index is None else scheduler.step_index
+        else:
+            gap, step = (timesteps / 1000 - noise_level).abs().min(0)
+            if gap > _ROUNDING:
+                return "dense steps were asked for, and the pipeline's schedule lacks this one"
+            if timesteps is not self._timesteps:  # A new generation. Video-to-video starts part-way.
+                self._timesteps, self._start = timesteps, int(step)
         is_dense = step < self._start + self._first or step >= len(timesteps) - self._last
         return "the step was asked to be dense" if is_dense else None

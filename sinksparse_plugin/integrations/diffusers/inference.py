@@ -12,7 +12,8 @@ from sinksparse_plugin.attention.report import Report, Stats
 from sinksparse_plugin.attention.selecting_handler import SelectingHandler
 from sinksparse_plugin.integrations.diffusers.adapters import adapted_transformers
 from sinksparse_plugin.integrations.diffusers.dense_steps import DenseSteps
-from sinksparse_plugin.integrations.diffusers.processors import make_processors
+from sinksparse_plugin.integrations.diffusers.processor_access import denoisers
+from sinksparse_plugin.integrations.diffusers.processors import attention_layers, make_processors
 from sinksparse_plugin.masks.calibrated import Masks
 from sparseattn_core.errors import InputError, MismatchError
 from sparseattn_core.recipes import given
@@ -37,11 +38,11 @@ def load_processors(target: Any, masks: Masks | str | Path | None = None, **opti
     """Processors for `target.set_attn_processor`.
 
     Args:
-        target: A Wan or Z-Image pipeline or modular pipeline, or its bare transformer.
+        target: A pipeline, a modular pipeline or a bare transformer. With masks, it must be a Wan or a Z-Image.
         masks: A `Masks`, a path, or `hf://owner/repo/file`. With none, each call selects its own blocks.
         options: See `Options`.
     """
-    parsed, transformers, stats = Options.parse(options, "The options"), adapted_transformers(target), Stats()
+    parsed, stats = Options.parse(options, "The options"), Stats()
     if masks is None and parsed.preset == "paper":
         raise InputError("The paper preset needs masks. Make them with Calibration(pipe, preset='paper').")
     if masks is not None and (
@@ -51,8 +52,10 @@ def load_processors(target: Any, masks: Masks | str | Path | None = None, **opti
     loaded, dense_steps = None if masks is None else _masks_for(target, masks, parsed), DenseSteps(target, parsed)
 
     def handler_of(transformer: str) -> SelectingHandler:
-        model, adapter = transformers[transformer]
-        num_layers, reason_for_dense_step = len(adapter.layers(model)), dense_steps.reason_for_dense
+        num_layers, reason_for_dense_step = (
+            len(attention_layers(denoisers(target)[transformer])),
+            dense_steps.reason_for_dense,
+        )
         if loaded is None:
             return SelectingHandler(num_layers, parsed, stats, reason_for_dense_step)
         return MasksHandler(transformer, num_layers, loaded, parsed, stats, reason_for_dense_step)
@@ -62,7 +65,7 @@ def load_processors(target: Any, masks: Masks | str | Path | None = None, **opti
 
 def _masks_for(target: Any, masks: Masks | str | Path, options: Options) -> Masks:
     """Loaded, and checked against the model."""
-    loaded, transformers = masks if isinstance(masks, Masks) else Masks.load(masks), adapted_transformers(target)
+    transformers, loaded = adapted_transformers(target), masks if isinstance(masks, Masks) else Masks.load(masks)
     if isinstance(target, torch.nn.Module):
         model, adapter = transformers["transformer"]
         loaded = loaded.for_bare_transformer(adapter.fingerprint(model))

@@ -13,7 +13,7 @@ from sparseattn_core.errors import UnsupportedError
 
 def ulysses_group(model: Any) -> Any:
     """The processes that share a call, or None if it isn't shared. Other kinds of parallelism are refused."""
-    if (config := model._parallel_config) is None:
+    if (config := getattr(model, "_parallel_config", None)) is None:
         return None
     context = config.context_parallel_config
     if context is None or getattr(config, "tensor_parallel_config", None) is not None:
@@ -45,8 +45,7 @@ class Exchange(NamedTuple):
     def gather_tokens(self, given: Projections) -> Projections:
         """The norms span all heads and the angles are this process's, so both are applied first."""
         q, k, v = (self._swap(x.transpose(1, 2), 2, 1, self.tokens) for x in given.prepared(None))
-        cos = given.cos.new_ones(1, self.tokens, given.cos.shape[-1])
-        return Projections(q, k, v, cos, torch.zeros_like(cos), None, None, 0.0)
+        return Projections(q, k, v)
 
     def gather_heads(self, out: Tensor) -> Tensor:
         return self._swap(out, 1, 2, self.heads)

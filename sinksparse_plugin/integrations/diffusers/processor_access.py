@@ -15,7 +15,12 @@ def denoisers(target: Any) -> dict[str, Any]:
     if hasattr(target, "named_modules"):
         found = {"transformer": target}
     else:
-        found = {name: getattr(target, name, None) for name in _DENOISER_NAMES}
+        others = [
+            name
+            for name, x in getattr(target, "__dict__", {}).items()
+            if "transformer" in name and hasattr(x, "named_modules")
+        ]
+        found = {name: getattr(target, name, None) for name in (*_DENOISER_NAMES, *others)}
     return {name: getattr(model, "_orig_mod", model) for name, model in found.items() if model is not None}
 
 
@@ -32,6 +37,11 @@ def attention_modules(target: Any) -> dict[str, tuple[Any, Any]]:
     }
 
 
+def layer_of(processor: Any) -> Any:
+    """The `SparseLayer` behind one of our processors, or None for any other."""
+    return getattr(processor, "_sparse_layer", None)
+
+
 def get_processors(self: Any) -> dict[str, Any]:
     """Every attention processor of the denoisers, by key."""
     return {key: module.processor for key, (module, _) in attention_modules(self).items()}
@@ -45,12 +55,12 @@ def set_attn_processor(self: Any, processor: Any) -> None:
         problem = "is missing" if odd_keys[0] in modules else "is not in this model"
         raise InputError(f"The processor {odd_keys[0]} {problem}. Give a dict with the keys of `attn_processors`.")
     for module, _ in modules.values():
-        if hasattr(module.processor, "detach_hooks"):
-            module.processor.detach_hooks()
+        if layer := layer_of(module.processor):
+            layer.shared.tracker.detach()
     for key, (module, model) in modules.items():
         module.set_processor(processors[key])
-        if hasattr(module.processor, "attach_hooks"):
-            module.processor.attach_hooks(model)
+        if layer := layer_of(module.processor):
+            layer.shared.tracker.attach(model)
 
 
 def add_where_missing() -> None:

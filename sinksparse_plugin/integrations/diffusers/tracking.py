@@ -1,14 +1,18 @@
 """Hooks that tell the processors which transformer call they are in."""
 
+import functools
 import inspect
 import threading
+import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
 from sinksparse_plugin.attention.call import Call
+from sinksparse_plugin.attention.handlers import Handler
 from sinksparse_plugin.integrations.diffusers.adapters.base import Adapter
 from sinksparse_plugin.integrations.diffusers.parallel import ulysses_group
 from sparseattn_core.patching import wrap_method
@@ -16,10 +20,18 @@ from sparseattn_core.patching import wrap_method
 _OUTSIDE = "the layer was called from outside the transformer's forward"
 
 
+@functools.cache
+def _parameters(method: Callable[..., Any]) -> tuple[tuple[str, ...], dict[str, Any]]:
+    """The names of a method's positional parameters, and their defaults."""
+    parameters = list(inspect.signature(method).parameters.values())[1:]
+    named = [x for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
+    return tuple(x.name for x in named), {x.name: x.default for x in named if x.default is not x.empty}
+
+
 class _Current(threading.local):
     """A thread's call under way, or the reason why attention must run dense.
 
-    Compiled blocks read only `is_dense`, so that no change of grid, phase or reason compiles them again.
+    Compiled blocks read only `is_dense` and `num_processes`, so that a new grid, phase or reason compiles nothing.
     """
 
     def __init__(self) -> None:
@@ -32,11 +44,20 @@ class _Current(threading.local):
     def set(self, call: Call | str, group: Any) -> None:
         """`group` is the processes that share the call, if any do."""
         self.call, self.is_dense, self.group = call, isinstance(call, str), group
+        self.num_processes = 1 if group is None else group.size()
+
+
+@dataclass
+class DenseNote:
+    """Left by a compiled layer that ran dense. Setting a field costs a graph nothing, where calling out would."""
+
+    reason: str | None = None  # It is empty if the whole call was dense.
 
 
 class CallTracker:
-    def __init__(self, adapter: Adapter, reason_for_dense: Callable[[Call], str | None]) -> None:
-        self.adapter, self._reason_for_dense = adapter, reason_for_dense
+    def __init__(self, adapter: Adapter | None, handler: Handler) -> None:
+        self.adapter, self._handler = adapter, handler
+        self.notes: list[DenseNote] = []
         self.current = _Current()
         self._handles: list[RemovableHandle] = []
 
@@ -58,15 +79,43 @@ class CallTracker:
 
     @torch.compiler.disable
     def _enter(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        group, bound = ulysses_group(model), inspect.signature(type(model).forward).bind(model, *args, **kwargs)
-        bound.apply_defaults()
-        call = self.adapter.read_call(model, bound.arguments)
-        self.current.set(call if isinstance(call, str) else self._reason_for_dense(call) or call, group)
-        if model.gradient_checkpointing and not self.current.unwrap:
+        group, call = ulysses_group(model), self._read_call(model, args, kwargs)
+        reason = self._handler.reason_for_dense(call)
+        if self.adapter and group is not None and not call.grid:  # Only the grid tells how many tokens there are.
+            reason = reason or call.gridless_reason
+        self.current.set(reason or call, group)
+        if getattr(model, "gradient_checkpointing", False) and not self.current.unwrap:
             self.current.unwrap = wrap_method(model, "_gradient_checkpointing_func", self._checkpoint)
+
+    def _read_call(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        """A subclass or a patch may have changed `forward`, so any argument that is not named is taken for stock's."""
+        if self.adapter is None:
+            return Call(gridless_reason=f"{type(model).__name__} has no adapter")
+        stock_names, defaults = _parameters(self.adapter.model_class.forward)  # type: ignore[attr-defined]
+        names = _parameters(forward.__func__)[0] if inspect.ismethod(forward := model.forward) else ()
+        arguments = defaults | dict(zip((*names, *stock_names[len(names) :]), args, strict=False)) | kwargs
+        try:
+            grid = self.adapter.read_grid(model, arguments)
+            noise_level = self.adapter.read_noise_level(arguments) if self._handler.needs_noise_level else None
+        except KeyError as name:
+            return Call(gridless_reason=f"the transformer's forward was given no {name}")
+        return Call(None, noise_level, grid) if isinstance(grid, str) else Call(grid, noise_level)
+
+    def count_dense(self, reason: str) -> None:
+        """With no reason of the layer's own, it is that of the whole call."""
+        if not self.is_attached:  # diffusers' own setter tells a processor nothing.
+            reason = "the processors were removed, and set again on the transformer alone"
+            warnings.warn(
+                f"Sink-Sparse runs dense: {reason}. Set them on the pipeline, or load them anew.", stacklevel=1
+            )
+        self._handler.note_dense(reason or (call if isinstance(call := self.current.call, str) else _OUTSIDE))
 
     @torch.compiler.disable
     def _leave(self, *finished: Any) -> None:
+        for note in self.notes:
+            if (reason := note.reason) is not None:
+                note.reason = None
+                self.count_dense(reason)
         self.current.set(_OUTSIDE, None)
         if self.current.unwrap:
             self.current.unwrap()

@@ -1,4 +1,4 @@
-"""One adapter for each model family: all that the plugin knows of its architecture."""
+"""The adapters of the model families that can be calibrated. Any other family runs without one."""
 
 from typing import Any
 
@@ -11,12 +11,18 @@ from sparseattn_core.errors import UnsupportedError
 _ADAPTERS: tuple[Adapter, ...] = (WanAdapter(), VaceAdapter(), ZImageAdapter())
 
 
+def find_adapter(model: Any) -> Adapter | None:
+    return next((adapter for adapter in _ADAPTERS if isinstance(model, adapter.model_class)), None)
+
+
 def adapter_for(model: Any) -> Adapter:
-    for adapter in _ADAPTERS:
-        if isinstance(model, adapter.model_class):
-            return adapter
-    supported = " or ".join(adapter.model_class.__name__ for adapter in _ADAPTERS)
-    raise UnsupportedError(f"{type(model).__name__} is not supported. Give a {supported}, or a pipeline that has one.")
+    if adapter := find_adapter(model):
+        return adapter
+    supported = ", ".join(adapter.model_class.__name__ for adapter in _ADAPTERS)
+    raise UnsupportedError(
+        f"{type(model).__name__} is not supported by calibration and masks, which are for {supported}. "
+        "Use no masks: `apply(pipe)` and `sinksparse generate` then select the blocks at run time."
+    )
 
 
 def adapted_transformers(target: Any) -> dict[str, tuple[Any, Adapter]]:

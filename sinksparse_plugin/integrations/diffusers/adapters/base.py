@@ -1,25 +1,26 @@
-"""What an adapter provides."""
+"""What an adapter provides. Only calibration, and the fused norms and RoPE, need one."""
 
+import inspect
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from diffusers.models.normalization import RMSNorm
 from torch import Tensor, nn
 
-from sinksparse_plugin.attention.call import Call, Grid
+from sinksparse_plugin.attention.call import Grid
 from sinksparse_plugin.attention.projections import Projections
 from sparseattn_core.fingerprint import Fingerprint
-from sparseattn_core.precision import product_dtype
 
 
 class Adapter(ABC):
     """In every sparse layer the grid's tokens come first, in row order. Any tokens after them stay exact."""
 
     model_class: type
+    processor_class: type  # The stock one, which `project` stands in for.
     attention_name: str  # Of the self-attention in a block.
+    pads_captions = False  # Whether the model gives its layers a mask, which hides nothing of the grid.
 
     @abstractmethod
     def blocks(self, model: Any) -> list[Any]:
@@ -29,18 +30,23 @@ class Adapter(ABC):
         return [getattr(block, self.attention_name) for block in self.blocks(model)]
 
     @abstractmethod
-    def read_call(self, model: Any, arguments: dict[str, Any]) -> Call | str:
-        """The call with these arguments to `forward`, or the reason why it must run dense."""
-
-    def _call(self, model: Any, latents: Tensor, grid: Grid, noise_level: float) -> Call:
-        attn, dtype = getattr(self.blocks(model)[0], self.attention_name), product_dtype(latents.device, latents.dtype)
-        is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in (latents, *model.parameters()))
-        like = latents.new_empty(0, attn.heads, attn.inner_dim // attn.heads, dtype=dtype, requires_grad=is_tracked)
-        return Call(grid, noise_level, like)
+    def read_grid(self, model: Any, arguments: dict[str, Any]) -> Grid | str:
+        """The grid of a call with these arguments to `forward`, or the reason why it has none."""
 
     @abstractmethod
-    def project(self, attn: Any, hidden_states: Tensor, rope: Any) -> Projections:
-        """The layer's queries, keys and values, with their norms and RoPE still to be applied."""
+    def read_noise_level(self, arguments: dict[str, Any]) -> float:
+        """From 1, pure noise, down to 0."""
+
+    def is_stock(self, processor: Any) -> bool:
+        """Neither a subclass, nor the stock class with its method replaced."""
+        method = inspect.getattr_static(self.processor_class, "__call__")
+        is_own = inspect.isfunction(method) and method.__code__.co_filename == inspect.getfile(self.processor_class)
+        return type(processor) is self.processor_class and is_own
+
+    @abstractmethod
+    def project(self, attn: Any, *args: Any, **kwargs: Any) -> tuple[Projections, Tensor | None] | None:
+        """From the stock processor's arguments: the queries, keys and values with their norms and RoPE still to be
+        applied, and the attention mask. It gives None for a call that is not of the usual kind."""
 
     @abstractmethod
     def gain(self, block: Any, arguments: dict[str, Any], output: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:

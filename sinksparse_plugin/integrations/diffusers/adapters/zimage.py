@@ -9,21 +9,24 @@ from typing import Any
 
 import torch
 from diffusers import ZImageTransformer2DModel
+from diffusers.models.transformers.transformer_z_image import ZSingleStreamAttnProcessor
 from torch import Tensor, nn
 
-from sinksparse_plugin.attention.call import Call
+from sinksparse_plugin.attention.call import Grid
 from sinksparse_plugin.attention.projections import Projections
 from sinksparse_plugin.integrations.diffusers.adapters.base import Adapter, defer_norms, inverse_power
 
 
 class ZImageAdapter(Adapter):
     model_class = ZImageTransformer2DModel
+    processor_class = ZSingleStreamAttnProcessor
     attention_name = "attention"
+    pads_captions = True
 
     def blocks(self, model: Any) -> list[Any]:
         return [*model.noise_refiner, *model.layers]
 
-    def read_call(self, model: Any, arguments: dict[str, Any]) -> Call | str:
+    def read_grid(self, model: Any, arguments: dict[str, Any]) -> Grid | str:
         images = arguments["x"]
         if isinstance(images[0], list):
             return "the omni mode orders its tokens differently"
@@ -31,14 +34,25 @@ class ZImageAdapter(Adapter):
             return "the images of the batch differ in size"
         _, frames, height, width = images[0].shape
         patch = arguments["patch_size"]
-        grid = frames // arguments["f_patch_size"], height // patch, width // patch
-        return self._call(model, images[0], grid, 1 - arguments["t"].min().item())
+        return frames // arguments["f_patch_size"], height // patch, width // patch
 
-    def project(self, attn: Any, hidden_states: Tensor, rope: Any) -> Projections:
+    def read_noise_level(self, arguments: dict[str, Any]) -> float:
+        return 1 - arguments["t"].min().item()
+
+    def project(
+        self,
+        attn: Any,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        freqs_cis: Any = None,
+    ) -> tuple[Projections, Tensor | None] | None:
+        if freqs_cis is None or (attention_mask is not None and attention_mask.ndim != 2):
+            return None
         q, k, v = (to(hidden_states).unflatten(2, (attn.heads, -1)) for to in (attn.to_q, attn.to_k, attn.to_v))
         q, k, norms = defer_norms(attn, q, k)
-        cos, sin = torch.view_as_real(rope).unbind(-1)
-        return Projections(q, k, v, cos, sin, *norms)
+        cos, sin = torch.view_as_real(freqs_cis).unbind(-1)
+        return Projections(q, k, v, cos, sin, *norms), None if attention_mask is None else attention_mask[:, None, None]
 
     def gain(self, block: Any, arguments: dict[str, Any], output: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
         # The output is normalised before it is gated. The norm's answer to ones is its weight, wherever that is held.

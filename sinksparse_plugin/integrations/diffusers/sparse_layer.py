@@ -1,0 +1,200 @@
+"""One attention layer's call: to the processor that was replaced, to the handler, or to the one round the other."""
+
+import math
+import weakref
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sinksparse_plugin.attention.break_even import reason_not_to_select
+from sinksparse_plugin.attention.call import Call
+from sinksparse_plugin.attention.handlers import Attender, Handler, Heads, Watcher
+from sinksparse_plugin.attention.padding import padding_of
+from sinksparse_plugin.attention.projections import Projections
+from sinksparse_plugin.integrations.diffusers import compiling
+from sinksparse_plugin.integrations.diffusers.adapters.base import Adapter, project_out
+from sinksparse_plugin.integrations.diffusers.interception import (
+    Interception,
+    TakeOver,
+    is_attention_hooked,
+    native_twin,
+)
+from sinksparse_plugin.integrations.diffusers.parallel import Exchange
+from sinksparse_plugin.integrations.diffusers.tracking import CallTracker, DenseNote
+from sparseattn_core.block_sparse.blocks import needs_gradients
+from sparseattn_core.errors import UnsupportedError
+from sparseattn_core.precision import product_dtype
+from sparseattn_core.tickets import issue_ticket
+
+_PAIRWISE = "the attention mask does more than hide padding"
+
+
+class Shared:
+    """What the layers of one transformer share. Only they refer to it, so the hooks go when they do."""
+
+    def __init__(self, adapter: Adapter | None, handler: Handler) -> None:
+        self.tracker, self.handler = CallTracker(adapter, handler), handler
+        self.is_retired = False
+        weakref.finalize(self, self.tracker.detach)
+
+
+class SparseLayer:
+    """`stock` is the user's processor, whichever that is. `replaced` may be one of ours from an earlier `apply`."""
+
+    def __init__(self, shared: Shared, number: int, replaced: Any, stock: Any) -> None:
+        self.shared, self.number, self.replaced, self.stock = shared, number, replaced, stock
+        self._is_dense = number in shared.handler.dense_layers  # A compiled block must not read the layer's number.
+        adapter = shared.tracker.adapter
+        self._stock_method = type(stock).__call__ if adapter and adapter.is_stock(stock) else None
+        self._native, self._ticket, self._note = native_twin(stock), issue_ticket(self), DenseNote()
+        shared.tracker.notes.append(self._note)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_native": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy needs a twin and a ticket of its own."""
+        vars(self).update(state, _native=native_twin(state["stock"]), _ticket=issue_ticket(self))
+
+    @property
+    def _fuses(self) -> bool:
+        """Whether the adapter can stand in for the processor, whose method may have been replaced since `apply`."""
+        return type(self.stock).__call__ is self._stock_method
+
+    def __call__(self, attn: Any, *args: Any, **kwargs: Any) -> Any:
+        sequences = [
+            x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.ndim > 2 and x.is_floating_point()
+        ]
+        if len(sequences) > 1 and getattr(attn, "is_cross_attention", False):
+            return self.stock(attn, *args, **kwargs)
+        if (reason := self._reason_for_stock(attn, sequences)) is not None:
+            self._note_dense(reason)
+            return self.stock(attn, *args, **kwargs)
+        if isinstance(self.shared.handler, Watcher):
+            return self._watch(attn, args, kwargs)
+        if (projected := self._project(attn, args, kwargs)) is not None:
+            return project_out(attn, self._attend_or_dense(*projected).flatten(2))
+        take_over = self._attend_or_dense if torch.compiler.is_compiling() else self.attend
+        return self._intercept(take_over, attn, args, kwargs)
+
+    def _project(self, attn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Projections, Any] | None:
+        adapter = self.shared.tracker.adapter
+        return adapter.project(attn, *args, **kwargs) if adapter is not None and self._fuses else None
+
+    def _intercept(self, take_over: TakeOver, attn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        interception = Interception(self.stock, take_over, self._note_dense)
+        with interception:
+            output = self._native(attn, *args, **kwargs)
+        if not interception.saw_attention:
+            self._note_dense("the layer's processor doesn't call scaled_dot_product_attention")
+        return output
+
+    def _reason_for_stock(self, attn: Any, sequences: list[Tensor]) -> str | None:
+        """It is empty if the whole call is dense."""
+        current, rule = self.shared.tracker.current, self.shared.handler.size_rule
+        if current.is_dense:
+            return ""
+        if self._is_dense:
+            return "the layer was asked to be dense"
+        if is_attention_hooked():
+            return "a hook changes the layer's attention"
+        if rule is None or not sequences or sequences[0].ndim != 3:
+            return None
+        # Intercepting would slow a small layer down, so its size is estimated first. The handler checks it again.
+        states, num_heads = sequences[0], getattr(attn, "heads", 1)
+        num_tokens = sum([x.shape[1] for x in sequences if x.ndim == 3]) * current.num_processes
+        if self._fuses:
+            head_dim = attn.inner_dim // num_heads
+        else:  # Only the processor knows the heads' size, so take one that has kernels.
+            num_heads, head_dim = max(states.shape[2] // 128, 1), 128
+        is_tracked = not rule.has_density and torch.is_grad_enabled() and needs_gradients(states, *attn.parameters())
+        dtype = product_dtype(states.device, states.dtype)
+        return reason_not_to_select(rule, num_tokens, states.device, dtype, num_heads, head_dim, is_tracked)
+
+    def _note_dense(self, reason: str) -> None:
+        if torch.compiler.is_compiling():
+            self._note.reason = reason
+        else:
+            self.shared.tracker.count_dense(reason)
+
+    def _attend_or_dense(self, projections: Projections, mask: Tensor | None) -> Tensor:
+        if torch.compiler.is_compiling() and not needs_gradients(*projections[:-1]):
+            return compiling.attend_layer(self._ticket, mask, *projections)
+        return self.attend_or_dense(projections, mask)
+
+    @torch.compiler.disable
+    def attend_or_dense(self, projections: Projections, mask: Tensor | None) -> Tensor:
+        """For where it is too late to leave the attention to the processor."""
+        if (out := self.attend(projections, mask)) is not None:
+            return out
+        return F.scaled_dot_product_attention(*projections.prepared(None), mask).transpose(1, 2)
+
+    @torch.compiler.disable
+    def attend(self, projections: Projections, mask: Tensor | None) -> Tensor | None:
+        """The handler's output, or None if the layer must be dense."""
+        handler, group = self.shared.handler, self.shared.tracker.current.group
+        assert isinstance(handler, Attender)
+        if (padding := padding_of(mask, *projections.k.shape[:2])) is None:
+            self.shared.tracker.count_dense(_PAIRWISE)
+            return None
+        call, heads, exchange = self.shared.tracker.current.call, Heads(), None
+        assert isinstance(call, Call)
+        if group is None:
+            call = self._checked_call(call, projections, mask)
+        elif projections.cos is None:  # diffusers has already traded tokens for heads.
+            call = Call(None, call.noise_level, "the layer's own processor runs under context parallelism")
+            heads = Heads(total=projections.q.shape[2] * group.size())
+        else:
+            exchange = Exchange(group, math.prod(call.grid or ()), projections.v.shape[2])
+            heads = Heads(exchange.local_heads, exchange.gather_scores, exchange.heads)
+            projections = exchange.gather_tokens(projections)
+        out = handler.attend(self.number, call, projections, padding.key_mask, heads)
+        if isinstance(out, str):
+            self.shared.tracker.count_dense(out)
+            if exchange is None:
+                return None
+            out = F.scaled_dot_product_attention(*projections.prepared(None)).transpose(1, 2)
+        if padding.query_mask is not None:
+            out = out * padding.query_mask[:, :, None, None]
+        return out if exchange is None else exchange.gather_heads(out)
+
+    def _checked_call(self, call: Call, projections: Projections, mask: Tensor | None) -> Call:
+        """Without its grid, if a processor or a subclass has made the layer's tokens differ from it."""
+        adapter, num_keys = self.shared.tracker.adapter, projections.k.shape[1]
+        if adapter is None or call.grid is None:
+            return call
+        if adapter.pads_captions:
+            is_usual = num_keys >= math.prod(call.grid)
+        else:
+            is_usual = num_keys == math.prod(call.grid) and mask is None
+        if is_usual and num_keys == projections.q.shape[1]:
+            return call
+        return Call(None, call.noise_level, "the layer has a mask of its own, or other tokens than the grid's")
+
+    def _watch(self, attn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        handler, tracker = self.shared.handler, self.shared.tracker
+        assert isinstance(handler, Watcher)
+        assert isinstance(tracker.current.call, Call)
+        if tracker.current.group is not None:
+            raise UnsupportedError("Calibration can't run under context parallelism. Spread its prompts instead.")
+        with torch.no_grad():
+            projected = self._project(attn, args, kwargs)
+        seen = [] if projected is None else [projected]
+        output = (
+            self.stock(attn, *args, **kwargs)
+            if seen
+            else self._intercept(lambda *x: seen.append(x), attn, args, kwargs)
+        )
+        for projections, mask in seen:
+            call, padding = (
+                self._checked_call(tracker.current.call, projections, mask),
+                padding_of(mask, *projections.k.shape[:2]),
+            )
+            if padding is None or call.grid is None:
+                tracker.count_dense(call.gridless_reason or _PAIRWISE)
+                continue
+            with torch.no_grad():
+                handler.watch(self.number, call, projections, padding.key_mask, output)
+        return output
