@@ -1,4 +1,4 @@
-"""From which size blocks are selected at run time. docs/benchmarks.md has the measurements."""
+"""For which sizes blocks are selected at run time. docs/benchmarks.md has the measurements."""
 
 import functools
 import math
@@ -19,6 +19,11 @@ class SizeRule(NamedTuple):
     block_size: int
     backend: Backend
     has_density: bool  # A density that was asked for is honoured, whether or not it is faster.
+
+
+def is_self_attention(num_queries: int, num_keys: int) -> bool:
+    """Or joint attention, which may have more keys from a cache. Any other lengths are those of cross-attention."""
+    return num_queries <= num_keys <= 2 * num_queries
 
 
 def reason_not_to_select(

@@ -12,7 +12,11 @@ _HIDING_BIAS = -9984  # diffusers hides a key by adding -10,000, which is this i
 
 class Padding(NamedTuple):
     key_mask: Tensor | None = None  # bool (batch, keys)
-    query_mask: Tensor | None = None  # bool (batch, queries). A query that sees no key has an output of zero.
+    query_mask: Tensor | None = None  # bool (batch, queries)
+
+    def without_hidden_queries(self, out: Tensor) -> Tensor:
+        """For `out` (batch, queries, heads, head dim). As in dense attention, a query that sees no key gets zeros."""
+        return out if self.query_mask is None else out.where(self.query_mask[:, :, None, None], 0)
 
 
 def padding_of(mask: Tensor | None, batch_size: int, num_keys: int) -> Padding | None:

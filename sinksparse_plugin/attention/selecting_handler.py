@@ -11,7 +11,7 @@ from sinksparse_plugin.attention.layer import prepare_projections
 from sinksparse_plugin.attention.options import Options
 from sinksparse_plugin.attention.projections import Projections
 from sinksparse_plugin.attention.report import Stats
-from sinksparse_plugin.selection.attention import DEFAULT_DENSITY, attend_selected, selection_pattern
+from sinksparse_plugin.selection.attention import BLOCK_SIZE, DEFAULT_DENSITY, attend_selected, selection_pattern
 from sparseattn_core.backends import Backend, choose_backend
 from sparseattn_core.block_sparse.blocks import count_blocks, needs_gradients, unsupported_block_reason
 
@@ -26,7 +26,7 @@ class SelectingHandler(Attender):
     ) -> None:
         """`reason_for_dense_step` is asked with each call's noise level."""
         self._options, self._stats, self._reason_for_dense_step = options, stats, reason_for_dense_step
-        self._pattern = selection_pattern(options.block_size or 128, bool(options.int8_qk))
+        self._pattern = selection_pattern(options.block_size or BLOCK_SIZE, bool(options.int8_qk))
         self.dense_layers = options.dense_layers_among(num_layers)
         self.needs_noise_level = bool(options.dense_first_steps or options.dense_last_steps)
         self.size_rule = SizeRule(self._pattern.block_size, options.backend, has_density=options.density is not None)

@@ -29,7 +29,7 @@ def run_demo(out: Path, prompt: str, seed: int, device_name: str | None, force: 
         with apply(generator.pipe, masks) as run:
             sparse, sparse_seconds = generator.timed_frames(prompt, seed, bars, "Sparse")
     sparse_caption = f"Sparse, density {run.report().density:.2f}: {sparse_seconds:.1f} s"
-    save_frames(side_by_side({f"Dense: {dense_seconds:.1f} s": dense, sparse_caption: sparse}), out, recipe.fps)
+    save_frames(side_by_side({f"Dense: {dense_seconds:.1f} s": dense, sparse_caption: sparse}), out, generator.fps)
     say(run.report())
     say(
         f"Dense {dense_seconds:.1f} s, sparse {sparse_seconds:.1f} s. PSNR against dense: {psnr(sparse, dense):.1f} dB."

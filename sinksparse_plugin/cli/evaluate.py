@@ -106,10 +106,10 @@ class Evaluation:
             scores = {name: metric(frames["sparse"], frames["dense"]) for name, metric in metrics.items()}
             frames["pair"] = np.concatenate([frames[side] for side in _SIDES], axis=2)
             for side in frames:
-                save_frames(frames[side], self.folder / files[n][side], self.recipe.fps)
+                save_frames(frames[side], self.folder / files[n][side], generator.fps)
             if generator.has_frames:  # The first, the middle and the last, one above the other.
                 stills = frames["pair"][sorted({0, len(frames["pair"]) // 2, len(frames["pair"]) - 1})]
-                save_frames(np.concatenate(stills)[None], self.folder / files[n]["stills"], self.recipe.fps)
+                save_frames(np.concatenate(stills)[None], self.folder / files[n]["stills"], generator.fps)
             sample = {"prompt": prompt, "seed": seed, "scores": scores, "seconds": seconds, "files": files[n]}
             samples.append(
                 sample | {"was_calibrated_on": bool(self.masks and prompt in self.masks.header.provenance.prompts)}

@@ -52,8 +52,8 @@ def run_generation(
     generator.compile()
     run = None if options is None else apply(generator.pipe, **options)
     with progress_bars() as bars:
-        frames, seconds = generator.timed_frames(prompt, seed, bars, "Generating")
-    save_frames(frames, out, recipe.fps)
+        frames, sound, seconds = generator.timed_output(prompt, seed, bars, "Generating")
+    save_frames(frames, out, generator.fps, sound)
     if run:
         say(run.report())
     used = {name: value for name, value in generator.settings().items() if name != "negative_prompt"} | recipe.scheduler

@@ -1,25 +1,24 @@
-"""Loading a recipe's pipeline, and generating with it."""
+"""Generating with a recipe's pipeline, whatever its family."""
 
 import inspect
 from typing import Any
 
-import diffusers
 import numpy as np
 import torch
 import torch.compiler.config
-import transformers
-from PIL import Image
 from rich.progress import Progress
-from safetensors import SafetensorError
 
+from sinksparse_plugin.cli.loading import load_image, load_pipeline
+from sinksparse_plugin.cli.media import Sound
 from sinksparse_plugin.cli.recipe import Generation, Recipe
-from sinksparse_plugin.integrations.diffusers.adapters import adapted_transformers
-from sinksparse_plugin.small_models import SMALL_MODELS
+from sinksparse_plugin.integrations.diffusers.processor_access import denoisers
 from sparseattn_core.backends import can_compile
-from sparseattn_core.devices import choose_dtype, timed
+from sparseattn_core.devices import timed
 from sparseattn_core.errors import InputError
-from sparseattn_core.paths import expanded
 from sparseattn_core.recipes import given
+
+_FRAME_COUNTS = "num_frames", "frames", "video_length"  # The names that pipelines have for it.
+_FPS = 16
 
 
 class Generator:
@@ -27,22 +26,37 @@ class Generator:
 
     def __init__(self, recipe: Recipe, device: torch.device) -> None:
         self.recipe, self.device = recipe, device
-        self._inputs = {} if recipe.image is None else {"image": _load_image(recipe.image)}
-        self.pipe = _load_pipeline(recipe, device)
-        self._parameters = inspect.signature(self.pipe.__call__).parameters
-        self._makes_video = "num_frames" in self._parameters
-        self.has_frames = self._makes_video and recipe.generation.num_frames != 1
-        if unknown := sorted((recipe.generation.keywords() | self._inputs).keys() - self._parameters.keys()):
-            raise InputError(f"{type(self.pipe).__name__} takes no {unknown[0]}. Leave it out.")
-        if not self._inputs and getattr(self._parameters.get("image"), "default", None) is inspect.Parameter.empty:
+        inputs = {} if recipe.image is None else {"image": load_image(recipe.image)}
+        self.pipe = load_pipeline(recipe, device)
+        self._defaults = {name: x.default for name, x in inspect.signature(self.pipe.__call__).parameters.items()}
+        self._names = {name: self._pipelines_name(name) for name in Generation.model_fields}
+        self._keywords = {self._names[name]: value for name, value in recipe.generation.keywords().items()} | inputs
+        self.has_frames = self._names["num_frames"] in self._defaults and recipe.generation.num_frames != 1
+        self.fps = recipe.fps or round(self._defaults.get("frame_rate") or _FPS)
+        if "frame_rate" in self._defaults:
+            self._keywords["frame_rate"] = self.fps
+        if (
+            "guidance_scale" not in self._defaults
+            and "guidance_scale" in self._keywords
+            and hasattr(self.pipe, "guider")
+        ):
+            self.pipe.guider = self.pipe.guider.new(guidance_scale=self._keywords.pop("guidance_scale"))
+        if unknown := sorted({"prompt", *self._keywords} - self._defaults.keys()):
+            raise InputError(f"{type(self.pipe).__name__} takes no {unknown[0]}. Leave it out, or give another model.")
+        if not inputs and self._defaults.get("image") is inspect.Parameter.empty:
             raise InputError(f"{type(self.pipe).__name__} starts from a picture. Give --image.")
+
+    def _pipelines_name(self, name: str) -> str:
+        """For a field of `Generation`."""
+        if name == "num_frames":
+            return next((alias for alias in _FRAME_COUNTS if alias in self._defaults), name)
+        if name == "guidance_scale" and "true_cfg_scale" in self._defaults and self._defaults.get(name) is None:
+            return "true_cfg_scale"  # Qwen-Image ignores the other.
+        return name
 
     def settings(self) -> dict[str, Any]:
         """The generation's keywords as they are used, with the pipeline's defaults filled in."""
-        defaults = {
-            name: parameter.default for name, parameter in self._parameters.items() if name in Generation.model_fields
-        }
-        return given(**defaults) | self.recipe.inputs()
+        return given(**{name: self._defaults.get(own) for name, own in self._names.items()}) | self.recipe.inputs()
 
     def scheduler_settings(self) -> dict[str, Any]:
         settings = {name: value for name, value in self.pipe.scheduler.config.items() if not name.startswith("_")}
@@ -53,8 +67,9 @@ class Generator:
         if self.recipe.compile and can_compile(self.device):
             # Z-Image's three kinds of block share one forward, which runs dense and sparse, with padding and without.
             torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, 32)
-            for model, _ in adapted_transformers(self.pipe).values():
-                model.compile_repeated_blocks()
+            for model in denoisers(self.pipe).values():
+                if model._repeated_blocks:
+                    model.compile_repeated_blocks()
 
     def warm_up(self, bars: Progress) -> None:
         """On a GPU, compiling and planning convolutions are costs of the first runs only.
@@ -67,23 +82,34 @@ class Generator:
 
     def timed_frames(self, prompt: str, seed: int, bars: Progress, label: str) -> tuple[np.ndarray, float]:
         """Frames (frames, height, width, 3) from 0 to 1, of which an image is one, and the seconds that they took."""
-        output, seconds = timed(lambda: self.run(prompt, seed, bars, label, output_type="np")[0], self.device)
-        return output[0] if self._makes_video else output, seconds
+        frames, _, seconds = self.timed_output(prompt, seed, bars, label)
+        return frames, seconds
+
+    def timed_output(
+        self, prompt: str, seed: int, bars: Progress, label: str
+    ) -> tuple[np.ndarray, Sound | None, float]:
+        """With the sound too, of a pipeline that has a vocoder."""
+        output, seconds = timed(lambda: self.run(prompt, seed, bars, label, output_type="np"), self.device)
+        frames, sound = np.asarray(output[0][0]), None
+        if (vocoder := getattr(self.pipe, "vocoder", None)) is not None:
+            sound = Sound(output[1][0].float().cpu().numpy(), vocoder.config.output_sampling_rate)
+        return frames.reshape(-1, *frames.shape[-3:]), sound, seconds
 
     def run(self, prompt: str, seed: int, bars: Progress, label: str, **overrides: Any) -> Any:
-        keywords = {**self.recipe.generation.keywords(), **self._inputs, **overrides}
-        steps = keywords.get("num_inference_steps", self._parameters["num_inference_steps"].default)
-        bar = bars.add_task(label, total=steps)
-
         def advance(pipe: Any, step: int, timestep: Any, tensors: dict[str, Any]) -> dict[str, Any]:
             bars.advance(bar)
             return tensors
 
+        optional = overrides | {"callback_on_step_end": advance}
+        keywords = self._keywords | {name: value for name, value in optional.items() if name in self._defaults}
+        steps: Any = (
+            (self._defaults | keywords).get("num_inference_steps") if "callback_on_step_end" in keywords else None
+        )
+        bar = bars.add_task(label, total=steps)
         try:
             # A CPU generator, so that a seed means the same noise on every device.
-            noise = torch.Generator().manual_seed(seed)
             return self.pipe(
-                prompt=prompt, generator=noise, callback_on_step_end=advance, return_dict=False, **keywords
+                prompt=prompt, generator=torch.Generator().manual_seed(seed), return_dict=False, **keywords
             )
         except InputError:
             raise
@@ -91,51 +117,3 @@ class Generator:
             raise InputError(str(error)) from error
         finally:
             bars.remove_task(bar)
-
-
-def _load_image(path: str) -> Image.Image:
-    try:
-        with Image.open(expanded(path)) as image:
-            return diffusers.utils.load_image(image)  # It turns a photograph upright, and makes it RGB.
-    except (OSError, Image.DecompressionBombError) as error:
-        raise InputError(f"Can't read {path} as a picture: {error}") from None
-
-
-def _load_lora(pipe: Any, source: str) -> None:
-    path = expanded(source)
-    try:
-        pipe.load_lora_weights(
-            str(path.parent) if path.is_file() else source, weight_name=path.name if path.is_file() else None
-        )
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        raise InputError(f"Can't load {source} as a LoRA for this model: {error}") from None
-    if not pipe.get_active_adapters():  # diffusers only warns when none of the file's keys matches.
-        raise InputError(f"{source} has no LoRA weights for this model.")
-
-
-def _load_pipeline(recipe: Recipe, device: torch.device) -> Any:
-    if recipe.model in SMALL_MODELS:  # It loads at once, so progress bars would only be noise.
-        diffusers.utils.logging.disable_progress_bar()
-        transformers.utils.logging.disable_progress_bar()
-    dtypes = {"default": choose_dtype(recipe.dtype, device), "vae": choose_dtype(recipe.vae_dtype, device)}
-    try:
-        pipe: Any = diffusers.DiffusionPipeline.from_pretrained(
-            SMALL_MODELS.get(recipe.model, recipe.model), dtype=dtypes
-        )
-    except (OSError, ValueError, SafetensorError) as error:
-        raise InputError(f"Can't load {recipe.model} as a diffusers pipeline: {error}") from None
-    adapted_transformers(pipe)
-    if recipe.lora is not None:
-        _load_lora(pipe, recipe.lora)
-    if unknown := sorted(recipe.scheduler.keys() - pipe.scheduler.config.keys()):
-        raise InputError(f"{type(pipe.scheduler).__name__} has no setting {unknown[0]!r}. Mend the recipe.")
-    for name, value in recipe.scheduler.items():
-        if isinstance(value, bool) and type(pipe.scheduler.config[name]) in (int, float):
-            raise InputError(f"The scheduler's {name} must be a number, not true or false. Mend the recipe.")
-    pipe.scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config, **recipe.scheduler)
-    pipe.set_progress_bar_config(disable=True)
-    if recipe.offload == "model" and device.type != "cpu":
-        pipe.enable_model_cpu_offload(device=device)
-    else:
-        pipe.to(device)
-    return pipe

@@ -38,11 +38,12 @@ class Recipe(BaseRecipe):
     checks: NonNegativeInt = 2
     seeds: PositiveInt = 1
     vae_dtype: DtypeName = "float32"
+    vae_tiling: bool = False
     offload: Literal["none", "model"] = "none"
     compile: bool = True
     scheduler: dict[str, _SchedulerValue] = Field(default_factory=dict)
     generation: Generation = Generation()
-    fps: PositiveInt = 16
+    fps: PositiveInt | None = None
     density: Share | None = None
     tau: Share | None = None
     target_psnr: PositiveFloat | None = None

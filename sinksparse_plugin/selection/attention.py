@@ -22,7 +22,7 @@ from sparseattn_core.errors import InputError
 from sparseattn_core.precision import product_dtype
 from sparseattn_core.schema import require_share
 
-DEFAULT_DENSITY, FEWEST_BLOCKS = 0.15, 4
+DEFAULT_DENSITY, BLOCK_SIZE, FEWEST_BLOCKS = 0.15, 128, 4
 # From this process's block scores (heads, rows, blocks) to those of all the heads, and the place of its own among them.
 GatherHeads = Callable[[Tensor], tuple[Tensor, slice]]
 
@@ -35,7 +35,7 @@ def sparse_attention(
     *,
     scale: float | None = None,
     key_mask: Tensor | None = None,
-    block_size: int = 128,
+    block_size: int = BLOCK_SIZE,
     backend: Backend = "auto",
 ) -> Tensor:
     """In place of `scaled_dot_product_attention` with no causal mask. It keeps no state.

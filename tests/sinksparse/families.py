@@ -68,8 +68,14 @@ def ltx_2():
     return model, inputs, grid | {"encoder_attention_mask": _text_mask().float()}
 
 
-def hunyuan_video_1_5():
-    sizes = {"in_channels": 4, "out_channels": 4, "text_embed_dim": 8, "text_embed_2_dim": 8, "image_embed_dim": 8}
+def hunyuan_video_1_5(in_channels=4):
+    sizes = {
+        "in_channels": in_channels,
+        "out_channels": 4,
+        "text_embed_dim": 8,
+        "text_embed_2_dim": 8,
+        "image_embed_dim": 8,
+    }
     model = diffusers.HunyuanVideo15Transformer3DModel(
         **_HEADS, **sizes, num_layers=2, num_refiner_layers=1, rope_axes_dim=(4, 6, 6)
     )

@@ -1,12 +1,10 @@
-"""Pipelines with tiny random transformers. Wan's have the embedded model's text encoder and VAE."""
+"""Wan's pipelines, with tiny random transformers round the embedded model's text encoder and VAE."""
 
 import diffusers
 import torch
-import transformers
 from PIL import Image
 
 import sinksparse_plugin as sinksparse
-from tests.sinksparse.families import built, flux
 from tests.sinksparse.tiny import randomised
 
 _SIZES = {
@@ -60,17 +58,3 @@ def calibrated_masks(pipe, generate, *densities):
     with sinksparse.Calibration(pipe, block_size=16) as calibration:
         generate("a dog")
     return [calibration.masks(density) for density in densities]
-
-
-def flux_pipeline():
-    tokenizer = transformers.AutoTokenizer.from_pretrained(sinksparse.small_model_path("small-wan") / "tokenizer")
-    tokenizer.model_max_length, layers = 9, {"vocab_size": len(tokenizer), "num_hidden_layers": 1}
-    clip = transformers.CLIPTextConfig(
-        **layers, hidden_size=8, intermediate_size=8, num_attention_heads=1, bos_token_id=0, eos_token_id=2
-    )
-    t5 = transformers.T5Config(vocab_size=len(tokenizer), d_model=8, d_kv=8, d_ff=8, num_layers=1, num_heads=1)
-    vae = diffusers.AutoencoderKL(block_out_channels=[8], norm_num_groups=4, latent_channels=1, shift_factor=0.0)
-    encoders = transformers.CLIPTextModel(clip).eval(), tokenizer, transformers.T5EncoderModel(t5).eval(), tokenizer
-    pipe = diffusers.FluxPipeline(diffusers.FlowMatchEulerDiscreteScheduler(), vae, *encoders, built(flux)[0])
-    pipe.set_progress_bar_config(disable=True)
-    return pipe

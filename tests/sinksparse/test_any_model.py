@@ -17,7 +17,7 @@ import sinksparse_plugin as sinksparse
 from sinksparse_plugin.attention.padding import padding_of
 from sinksparse_plugin.integrations.diffusers.processor_access import get_processors
 from tests.sinksparse.families import FAMILIES, built, flux, skyreels
-from tests.sinksparse.pipelines import flux_pipeline
+from tests.sinksparse.other_pipelines import flux_pipeline
 from tests.sinksparse.tiny import Wan, ZImage, calibrated, hook_count
 from tests.support import DEVICE, error
 

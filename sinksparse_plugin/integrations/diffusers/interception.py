@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
+from sinksparse_plugin.attention.break_even import is_self_attention
 from sinksparse_plugin.attention.projections import Projections
 from sparseattn_core.precision import product_dtype
 
@@ -84,8 +85,7 @@ class Interception(TorchFunctionMode):
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> Tensor | None:
-        # Joint attention may have some more keys than queries, from a cache. Any other lengths are cross-attention's.
-        if query.ndim != 4 or key.ndim != 4 or not query.shape[2] <= key.shape[2] <= 2 * query.shape[2]:
+        if query.ndim != 4 or key.ndim != 4 or not is_self_attention(query.shape[2], key.shape[2]):
             return None
         reason = None
         if is_causal:

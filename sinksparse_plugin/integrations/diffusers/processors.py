@@ -76,6 +76,12 @@ def _stock_of(processor: Any) -> Any:
     )
 
 
+def require_denoisers(target: Any) -> dict[str, Any]:
+    if models := denoisers(target):
+        return models
+    raise UnsupportedError(f"{type(target).__name__} is not supported: it has no transformer.")
+
+
 def attention_layers(model: Any) -> list[list[Any]]:
     """The attention modules that may turn sparse, for each layer. With no adapter, a layer is a block that has any."""
     if adapter := find_adapter(model):
@@ -96,9 +102,7 @@ def make_processors(target: Any, handler_of: Callable[[str], Handler]) -> dict[s
 
     The hooks are attached now, because diffusers' own `set_attn_processor` tells a processor nothing.
     """
-    ours, models = {}, denoisers(target)
-    if not models:
-        raise UnsupportedError(f"{type(target).__name__} is not supported: it has no transformer.")
+    ours, models = {}, require_denoisers(target)
     for model in models.values():
         ulysses_group(model)
     handlers = list(map(handler_of, models))  # Whatever is refused is refused before the first hook.

@@ -156,8 +156,7 @@ class SparseLayer:
             if exchange is None:
                 return None
             out = F.scaled_dot_product_attention(*projections.prepared(None)).transpose(1, 2)
-        if padding.query_mask is not None:
-            out = out * padding.query_mask[:, :, None, None]
+        out = padding.without_hidden_queries(out)
         return out if exchange is None else exchange.gather_heads(out)
 
     def _checked_call(self, call: Call, projections: Projections, mask: Tensor | None) -> Call:
