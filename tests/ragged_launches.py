@@ -7,6 +7,7 @@ import triton
 
 from openattn_plugin.kernels.dense import dense_step_triton
 from sinksparse_plugin.attention.layer import attend_projections
+from sinksparse_plugin.attention.padding import padding_of
 from sinksparse_plugin.attention.projections import Projections
 from sinksparse_plugin.calibration.error import block_error, sample_queries
 from sinksparse_plugin.calibration.mass import block_mass
@@ -38,14 +39,17 @@ def launch_sinksparse():
         )
         given, order = (
             Projections(q, k, v, angles.cos(), angles.sin(), weight, weight, 1e-6),
-            torch.randperm(tokens).to(DEVICE),
+            torch.randperm(tokens).int().to(DEVICE),
         )
         mask = BlockMask(pack_bits((torch.rand(1, 3, blocks, blocks) < 0.5) | torch.eye(blocks).bool()).to(DEVICE))
         valid_mask = (torch.arange(tokens) < torch.tensor([[tokens], [tokens - 2]])).to(DEVICE)
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         samples, shares = sample_queries(masked, settings.block_size, 1, DEVICE)
         outlet = torch.eye(size).expand(2, 3, -1, -1).to(DEVICE)
-        yield attend_projections(given, order, mask, settings, exact, valid_mask[:, masked:], "triton")
+        yield attend_projections(
+            given, order, mask, settings, exact, valid_mask[:, masked:], "triton", settings.correction
+        )
+        yield padding_of((valid_mask[:, None] & valid_mask[..., None])[:, None], 2, tokens).key_mask
         yield attend(q, k, v, mask, settings, exact, valid_mask[:, masked:], "triton")
         yield attend(q, k, v, mask, settings, exact, valid_mask, "triton")
         pattern = selection_pattern(settings.block_size, settings.int8_qk)

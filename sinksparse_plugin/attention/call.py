@@ -11,6 +11,7 @@ class Call(NamedTuple):
     grid: Grid | None = None  # Only an adapter knows it.
     noise_level: float | None = None  # From 1, pure noise, down to 0. It is read only if the handler needs it.
     gridless_reason: str = ""  # Why there is no grid, if there is none.
+    side_lengths: frozenset[int] = frozenset()  # Of short inputs beside the latents, such as the text or the audio.
 
 
 def format_grid(grid: Grid) -> str:

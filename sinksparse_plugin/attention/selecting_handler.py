@@ -56,6 +56,8 @@ class SelectingHandler(Attender):
         attention = v.device, v.dtype, heads.total or num_heads, head_dim, needs_gradients(*projections[:-1])
         if reason := reason_not_to_select(rule, num_tokens, *attention):
             return reason
+        if num_queries in call.side_lengths:  # A text refiner has little time to gain, and every token depends on it.
+            return "the layer attends only within the text or the audio"
         density, blocks = density or DEFAULT_DENSITY, count_blocks(num_tokens, self._pattern.block_size)
         backend, exact, key_mask = self._begin_sparse(call, projections, key_mask, max(density, 1 / blocks))
         self._stats.selected_calls += 1

@@ -68,7 +68,7 @@ def ltx_2():
     return model, inputs, grid | {"encoder_attention_mask": _text_mask().float()}
 
 
-def hunyuan_video_1_5(in_channels=4):
+def hunyuan_video_1_5(in_channels=4, text_len=_TEXT):
     sizes = {
         "in_channels": in_channels,
         "out_channels": 4,
@@ -79,7 +79,7 @@ def hunyuan_video_1_5(in_channels=4):
     model = diffusers.HunyuanVideo15Transformer3DModel(
         **_HEADS, **sizes, num_layers=2, num_refiner_layers=1, rope_axes_dim=(4, 6, 6)
     )
-    text, mask = torch.randn(2, _TEXT, 8), _text_mask()
+    text, mask = torch.randn(2, text_len, 8), _text_mask(text_len)
     return model, (torch.randn(2, 4, 2, 5, 13), 1000 * _TIME, text, mask, None, text, mask, torch.zeros(2, 3, 8)), {}
 
 

@@ -16,7 +16,7 @@ from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 import sinksparse_plugin as sinksparse
 from sinksparse_plugin.attention.padding import padding_of
 from sinksparse_plugin.integrations.diffusers.processor_access import get_processors
-from tests.sinksparse.families import FAMILIES, built, flux, skyreels
+from tests.sinksparse.families import FAMILIES, built, flux, hunyuan_video_1_5, skyreels
 from tests.sinksparse.other_pipelines import flux_pipeline
 from tests.sinksparse.tiny import Wan, ZImage, calibrated, hook_count
 from tests.support import DEVICE, error
@@ -79,6 +79,14 @@ def test_a_mask_that_is_causal_by_frame_runs_dense(compiles):
     with sinksparse.apply(model, **SPARSE) as run:
         assert error(call(), stock) < 1e-6
     assert run.report().dense_reasons == {"the attention mask does more than hide padding": 2}
+
+
+def test_a_text_refiner_stays_dense_at_any_density():
+    model, call = built(hunyuan_video_1_5, text_len=50)
+    with sinksparse.apply(model, **SPARSE) as run:
+        call()
+    assert run.report().sparse_calls == 2
+    assert run.report().dense_reasons == {"the layer attends only within the text or the audio": 1}
 
 
 class Direct:

@@ -18,6 +18,7 @@ from sinksparse_plugin.integrations.diffusers.parallel import ulysses_group
 from sparseattn_core.patching import wrap_method
 
 _OUTSIDE = "the layer was called from outside the transformer's forward"
+_LONGEST_SIDE_INPUT = 4096  # A longer input is more likely to have a value for each of the latents' tokens.
 
 
 @functools.cache
@@ -26,6 +27,13 @@ def _parameters(method: Callable[..., Any]) -> tuple[tuple[str, ...], dict[str, 
     parameters = list(inspect.signature(method).parameters.values())[1:]
     named = [x for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
     return tuple(x.name for x in named), {x.name: x.default for x in named if x.default is not x.empty}
+
+
+def _side_lengths(args: tuple[Any, ...], kwargs: dict[str, Any]) -> frozenset[int]:
+    """The latents are `hidden_states`, or else the first sequence."""
+    inputs = kwargs.get("hidden_states"), *args, *kwargs.values()
+    lengths = [x.shape[1] for x in inputs if isinstance(x, torch.Tensor) and x.ndim > 2]
+    return frozenset(length for length in lengths if lengths[0] != length <= _LONGEST_SIDE_INPUT)
 
 
 class _Current(threading.local):
@@ -90,7 +98,7 @@ class CallTracker:
     def _read_call(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         """A subclass or a patch may have changed `forward`, so any argument that is not named is taken for stock's."""
         if self.adapter is None:
-            return Call(gridless_reason=f"{type(model).__name__} has no adapter")
+            return Call(None, None, f"{type(model).__name__} has no adapter", _side_lengths(args, kwargs))
         stock_names, defaults = _parameters(self.adapter.model_class.forward)  # type: ignore[attr-defined]
         names = _parameters(forward.__func__)[0] if inspect.ismethod(forward := model.forward) else ()
         arguments = defaults | dict(zip((*names, *stock_names[len(names) :]), args, strict=False)) | kwargs
