@@ -7,9 +7,11 @@ It needs a GPU and peft.
 
 import copy
 import json
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import product
+from statistics import median
 from typing import Any
 
 import diffusers
@@ -23,12 +25,18 @@ from sinksparse_plugin.attention.report import Stats
 from sinksparse_plugin.cli.timing.shapes import SHAPES
 from sparseattn_core.devices import describe, median_seconds, timed
 
-_LENGTHS, _DEVICE = (256, 1024, 4096, 12_288, 15_360, 18_432, 21_504, 24_576), torch.device("cuda")
+_LENGTHS, _DEVICE = (256, 1024, 4096, 12_288, 15_360, 18_432, 24_576), torch.device("cuda")
 _SHAPE = replace(SHAPES["wan-1.3b"], layers=10)
 
 
 def _show(**row: Any) -> None:
     print(json.dumps({name: round(x, 3) if isinstance(x, float) else x for name, x in row.items()}), flush=True)
+
+
+def _ratio(work: Callable[[], object], baseline: Callable[[], object], rounds: int) -> float:
+    """The median of rounds in which each runs twice, once after the other, since a hot GPU slows the next run down."""
+    times = [[timed(x, _DEVICE)[1] for x in (baseline, work, work, baseline)] for _ in range(1 + rounds)][1:]
+    return median((first + second) / (before + after) for before, first, second, after in times)
 
 
 def lengths(model: Any, inputs: tuple[Any, ...]) -> None:
@@ -40,11 +48,11 @@ def lengths(model: Any, inputs: tuple[Any, ...]) -> None:
             for own in models.values():
                 own.compile_repeated_blocks(fullgraph=True, dynamic=True)
         latents, before = inputs[0].new_empty(1, 16, length // 256, 32, 32).normal_(), runs[0].report().sparse_calls
-        calls = {name: partial(own, latents, *inputs[1:]) for name, own in models.items()}
-        seconds = median_seconds(calls, _DEVICE, rounds=41 if length < 4096 else 5)
-        ratios = {name: seconds[name] / seconds["stock"] for name in list(models)[1:]}
-        is_sparse = runs[0].report().sparse_calls > before
-        _show(tokens=length, compiled=compiles, stock_ms=1e3 * seconds["stock"], is_sparse=is_sparse, **ratios)
+        stock, plain, forced = (partial(own, latents, *inputs[1:]) for own in models.values())
+        ratios = {"no settings": _ratio(plain, stock, rounds=60 if length <= 4096 else 8)}
+        if length > 4096:
+            ratios["density 0.15"] = _ratio(forced, stock, rounds=2)
+        _show(tokens=length, compiled=compiles, is_sparse=runs[0].report().sparse_calls > before, **ratios)
 
 
 def mixed_requests(model: Any) -> None:

@@ -13,6 +13,8 @@ from sparseattn_core.block_sparse.blocks import unsupported_block_reason
 _LEAST_KERNEL_FLOPS = 2e12  # Of a sample's dense attention in a layer. Below it, launching may take as long.
 _LEAST_CPU_TOKENS = 8192
 _NEVER = 2**31
+LEAST_TOKENS = 6144  # No model gains from fewer, on any device.
+SLOWER = "sparse would be slower here, and no density was given"
 
 
 class SizeRule(NamedTuple):
@@ -63,7 +65,7 @@ def _break_even(
         fewest = _LEAST_CPU_TOKENS
     else:
         return _NEVER, f"the PyTorch path would be slower, which runs since {why_not}, and no density was given"
-    return max(fewest, FEWEST_BLOCKS * block_size), "sparse would be slower here, and no density was given"
+    return max(fewest, LEAST_TOKENS, FEWEST_BLOCKS * block_size), SLOWER
 
 
 @torch.compiler.assume_constant_result

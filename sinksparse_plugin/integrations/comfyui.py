@@ -36,7 +36,7 @@ def _attend(
     if not is_long or k.shape != v.shape or (q.is_cuda and choose_backend("auto", q, k, v)[0] != "triton"):
         return None
     padding = padding_of(mask[:, None] if mask is not None and mask.ndim == 3 else mask, len(k), k.shape[2])
-    if padding is None:
+    if not padding.is_all():
         return None
     out = sparse_attention(q, k.to(q), v.to(q), density, scale=kwargs.get("scale"), key_mask=padding.key_mask)
     out = padding.without_hidden_queries(out.transpose(1, 2))

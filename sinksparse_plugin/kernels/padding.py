@@ -23,12 +23,12 @@ def _product_kernel(pairs, query_mask, key_mask, differs, length, batch_stride, 
     tl.store(differs, 1, tl.max(found) != 0)
 
 
-def is_product(pairs: Tensor, query_mask: Tensor, key_mask: Tensor) -> bool:
-    """`pairs` is bool (batch, length, length), and the others (batch, length). It waits for the device."""
+def is_product(pairs: Tensor, query_mask: Tensor, key_mask: Tensor) -> Tensor:
+    """A bool scalar. `pairs` is bool (batch, length, length), and the others (batch, length)."""
     if pairs.stride(1) < pairs.stride(2):  # So that neighbouring threads read neighbouring bytes.
         pairs, query_mask, key_mask = pairs.mT, key_mask, query_mask
     masks = (x.view(torch.uint8) for x in (pairs, query_mask.contiguous(), key_mask.contiguous()))
     differs, (batch_size, length, _) = pairs.new_zeros((), dtype=torch.int32), pairs.shape
     with torch.cuda.device_of(pairs):
         _product_kernel[cdiv(length, _ROWS.value), batch_size](*masks, differs, length, *pairs.stride())
-    return not differs
+    return differs == 0

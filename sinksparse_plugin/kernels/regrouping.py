@@ -43,10 +43,7 @@ def _principal_direction(
 def _halve_kernel(
     features, order, scratch, num_tokens, length, LEN: tl.constexpr, CHUNK: tl.constexpr, WIDTH: tl.constexpr
 ):
-    """A program splits one segment of one head at its median. That needs no sort: a bisection finds the median.
-
-    It has one warp, since more would each repeat the work on the covariance.
-    """
+    """A program splits one segment of one head at its median. That needs no sort: a bisection finds the median."""
     first, head, place = tl.program_id(0) * LEN, tl.program_id(1).to(tl.int64), tl.arange(0, LEN)
     features, order, count = features + head * num_tokens * WIDTH, order + head * length + first, length - first
     scratch += (head * tl.num_programs(0) + tl.program_id(0)) * LEN
@@ -88,9 +85,10 @@ def halve(features: Tensor, order: Tensor, run_len: int, leaf_len: int) -> Tenso
     (num_heads, num_tokens, width), length = features.shape, order.shape[1]
     scratch = features.new_empty(num_heads, cdiv(length, run_len) * run_len, dtype=torch.float32)
     while run_len > leaf_len:
-        chunk = 256 if run_len > 512 else min(run_len, 128)
+        num_warps = max(run_len // 512, 1)  # Few, since each repeats the work on the covariance.
+        chunk = min(run_len, 128 * num_warps)
         _halve_kernel[cdiv(length, run_len), num_heads](
-            features, order, scratch, num_tokens, length, run_len, chunk, width, num_warps=1, num_stages=2
+            features, order, scratch, num_tokens, length, run_len, chunk, width, num_warps=num_warps, num_stages=2
         )
         run_len //= 2
     return order

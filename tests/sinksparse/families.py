@@ -18,11 +18,11 @@ def _positions(length, axes):
     return torch.randint(12, (length, axes)).float()
 
 
-def flux():
+def flux(text_len=_TEXT):
     sizes = {"in_channels": 4, "joint_attention_dim": 8, "pooled_projection_dim": 8, "axes_dims_rope": (4, 6, 6)}
     model = diffusers.FluxTransformer2DModel(**_HEADS, **sizes, num_layers=1, num_single_layers=1)
-    inputs = torch.randn(2, 130, 4), torch.randn(2, _TEXT, 8), torch.randn(2, 8), _TIME
-    return model, (*inputs, _positions(130, 3), torch.zeros(_TEXT, 3)), {}
+    inputs = torch.randn(2, 130, 4), torch.randn(2, text_len, 8), torch.randn(2, 8), _TIME
+    return model, (*inputs, _positions(130, 3), torch.zeros(text_len, 3)), {}
 
 
 def flux_2():

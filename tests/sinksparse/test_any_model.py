@@ -136,6 +136,18 @@ def test_what_a_processor_asks_of_the_attention_is_honoured_or_runs_dense(keywor
     assert processor.calls == 4
 
 
+def test_a_mask_is_honoured_whatever_masks_came_before():
+    model, lower = with_processor(processor := Direct()), torch.ones(210, 210).tril()
+    masks, expected = [lower.bool() | True, lower.bool(), lower.log(), None, lower.bool(), lower[:100].bool()[-1:]], []
+    for mask in masks:
+        processor.keywords["attn_mask"] = mask
+        expected.append(Wan.call(model))
+    with sinksparse.apply(model, **ALL_KEPT):
+        for mask, stock in zip(masks, expected, strict=True):
+            processor.keywords["attn_mask"] = mask
+            assert error(Wan.call(model), stock) < 1e-6
+
+
 class Boosted(WanAttnProcessor):
     def __call__(self, *args, **kwargs):
         return 1.5 * super().__call__(*args, **kwargs)
@@ -291,6 +303,8 @@ def test_a_mask_of_pairs_is_padding_only_if_every_pair_agrees(backend, is_transp
     for query_mask in (valid_mask, valid_mask | True):
         pairs = (query_mask[:, :, None] & valid_mask[:, None])[:, None]
         pairs = pairs.mT.contiguous().mT if is_transposed else pairs
-        assert all(map(torch.equal, padding_of(pairs, 2, 270), (valid_mask, query_mask)))
+        padding = padding_of(pairs, 2, 270)
+        assert all(map(torch.equal, padding[:2], (valid_mask, query_mask)))
+        assert padding.is_all()
         pairs[1, 0, 269, 268] = False
-        assert padding_of(pairs, 2, 270) is None
+        assert not padding_of(pairs, 2, 270).is_all()

@@ -13,6 +13,7 @@ import sinksparse_plugin as sinksparse
 from sinksparse_plugin.attention.projections import Projections
 from sinksparse_plugin.cli.app import main
 from sinksparse_plugin.integrations.diffusers.parallel import Exchange
+from tests.sinksparse.families import built, flux
 from tests.sinksparse.tiny import Wan, calibrated, hook_count
 from tests.support import error, in_two_processes, run_command
 
@@ -50,6 +51,17 @@ def check_context_parallelism():
     assert hook_count(alone) == 0
 
 
+def check_interception_under_context_parallelism():
+    torch.manual_seed(0)
+    model, call = built(flux, text_len=10)
+    stock = call()
+    model.enable_parallelism(config=ContextParallelConfig(ulysses_degree=2))
+    for density, least, most in ((1 - 1e-9, 0, 1e-6), (0.2, 1e-4, 0.1)):
+        with sinksparse.apply(model, density=density, block_size=8) as run:
+            assert least <= error(call(), stock) < most
+        assert run.report().sparse_calls == 2
+
+
 def check_unequal_shares():
     """diffusers can't gather them over gloo, so the exchange is tested alone."""
     whole, exchange = torch.arange(2 * 7 * 3 * 4.0).view(2, 7, 3, 4), Exchange(dist.group.WORLD, tokens=7, heads=3)
@@ -81,5 +93,6 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     with mock.patch("torch.accelerator.device_count", return_value=1):  # diffusers divides by it.
         check_context_parallelism()
+        check_interception_under_context_parallelism()
     check_unequal_shares()
     dist.destroy_process_group()

@@ -49,10 +49,10 @@ class _Function:
 
 @functools.cache
 def _processor_class(stock_class: type) -> type:
-    @functools.wraps(stock_class.__call__)
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         return self._sparse_layer(*args, **kwargs)
 
+    call.__signature__ = inspect.signature(stock_class.__call__)  # type: ignore[attr-defined]
     members = {"__slots__": ("_sparse_layer",), "__call__": call}
     return type(f"SinkSparse{stock_class.__name__}", (SinkSparseProcessor, stock_class), members)
 

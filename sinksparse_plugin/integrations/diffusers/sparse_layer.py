@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sinksparse_plugin.attention.break_even import reason_not_to_select
+from sinksparse_plugin.attention.break_even import LEAST_TOKENS, SLOWER, SizeRule, reason_not_to_select
 from sinksparse_plugin.attention.call import Call
 from sinksparse_plugin.attention.handlers import Attender, Handler, Heads, Watcher
-from sinksparse_plugin.attention.padding import padding_of
+from sinksparse_plugin.attention.padding import Padding, padding_of
 from sinksparse_plugin.attention.projections import Projections
 from sinksparse_plugin.integrations.diffusers import compiling
 from sinksparse_plugin.integrations.diffusers.adapters.base import Adapter, project_out
@@ -49,6 +49,7 @@ class SparseLayer:
         adapter = shared.tracker.adapter
         self._stock_method = type(stock).__call__ if adapter and adapter.is_stock(stock) else None
         self._native, self._ticket, self._note = native_twin(stock), issue_ticket(self), DenseNote()
+        self._last_mask_passed = False
         shared.tracker.notes.append(self._note)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -65,7 +66,7 @@ class SparseLayer:
 
     def __call__(self, attn: Any, *args: Any, **kwargs: Any) -> Any:
         sequences = [
-            x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.ndim > 2 and x.is_floating_point()
+            x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.ndim > 2 and not x.is_complex()
         ]
         if len(sequences) > 1 and getattr(attn, "is_cross_attention", False):
             return self.stock(attn, *args, **kwargs)
@@ -98,15 +99,18 @@ class SparseLayer:
             return ""
         if self._is_dense:
             return "the layer was asked to be dense"
-        if is_attention_hooked():
-            return "a hook changes the layer's attention"
-        if rule is None or not sequences or sequences[0].ndim != 3:
-            return None
-        # Intercepting would slow a small layer down, so its size is estimated first. The handler checks it again.
-        states, num_heads = sequences[0], getattr(attn, "heads", 1)
-        num_tokens = sum([x.shape[1] for x in sequences if x.ndim == 3]) * current.num_processes
+        if rule is not None and sequences and sequences[0].ndim == 3:
+            # Intercepting would slow a small layer down, so its size is estimated first. The handler checks it again.
+            num_tokens = sum([x.shape[1] for x in sequences if x.ndim == 3]) * current.num_processes
+            if num_tokens < LEAST_TOKENS and not rule.has_density:  # At such sizes every microsecond here shows.
+                return SLOWER
+            if reason := self._reason_not_to_select(rule, num_tokens, attn, sequences[0]):
+                return reason
+        return "a hook changes the layer's attention" if is_attention_hooked() else None
+
+    def _reason_not_to_select(self, rule: SizeRule, num_tokens: int, attn: Any, states: Tensor) -> str | None:
         if self._fuses:
-            head_dim = attn.inner_dim // num_heads
+            num_heads, head_dim = attn.heads, attn.inner_dim // attn.heads
         else:  # Only the processor knows the heads' size, so take one that has kernels.
             num_heads, head_dim = max(states.shape[2] // 128, 1), 128
         is_tracked = not rule.has_density and torch.is_grad_enabled() and needs_gradients(states, *attn.parameters())
@@ -136,8 +140,9 @@ class SparseLayer:
         """The handler's output, or None if the layer must be dense."""
         handler, group = self.shared.handler, self.shared.tracker.current.group
         assert isinstance(handler, Attender)
-        if (padding := padding_of(mask, *projections.k.shape[:2])) is None:
-            self.shared.tracker.count_dense(_PAIRWISE)
+        # Waiting for the check now would leave the GPU idle. So if the last mask passed, the attention is queued first.
+        padding = padding_of(mask, *projections.k.shape[:2])
+        if not self._last_mask_passed and not self._passes(padding):
             return None
         call, heads, exchange = self.shared.tracker.current.call, Heads(), None
         assert isinstance(call, Call)
@@ -156,8 +161,16 @@ class SparseLayer:
             if exchange is None:
                 return None
             out = F.scaled_dot_product_attention(*projections.prepared(None)).transpose(1, 2)
+        if not self._passes(padding):
+            return None
         out = padding.without_hidden_queries(out)
         return out if exchange is None else exchange.gather_heads(out)
+
+    def _passes(self, padding: Padding) -> bool:
+        self._last_mask_passed = passes = padding.is_all()
+        if not passes:
+            self.shared.tracker.count_dense(_PAIRWISE)
+        return passes
 
     def _checked_call(self, call: Call, projections: Projections, mask: Tensor | None) -> Call:
         """Without its grid, if a processor or a subclass has made the layer's tokens differ from it."""
@@ -191,7 +204,7 @@ class SparseLayer:
                 self._checked_call(tracker.current.call, projections, mask),
                 padding_of(mask, *projections.k.shape[:2]),
             )
-            if padding is None or call.grid is None:
+            if not padding.is_all() or call.grid is None:
                 tracker.count_dense(call.gridless_reason or _PAIRWISE)
                 continue
             with torch.no_grad():
