@@ -24,13 +24,14 @@ from sparseattn_core.devices import choose_device
 from sparseattn_core.prompts import load_prompts
 
 CURVE, TABLE = (0.1, 0.15, 0.2, 0.3, 0.5), (0.15, 0.3)
-# Each adds one change to those before it, from `paper` to `default`, whose last change is its phase weights.
+# Each adds one change to those before it, from `paper` to `default`, whose last change is the correction.
 CHANGES = {
     "disjoint pooling": {"compensation": "disjoint"},
     "tiled order": {"order": "tiled"},
     "one threshold": {"threshold": "model"},
     "error scores": {"score": "error"},
     "phases of equal density": {"phase_weights": [1] * 5},
+    "more on early steps": {"phase_weights": sinksparse.Settings.from_preset().phase_weights},
 }
 
 
@@ -106,16 +107,17 @@ def main(model: str, block_size: int) -> None:
     for name, change in CHANGES.items():
         settings |= change
         study.sweep(name, study.calibrate("paper", **settings), TABLE)
+    default = study.calibrate(correction=False)  # What follows can't have the correction, or was tried without it.
     for group_size in (block_size // 8, block_size // 2):
         study.sweep(
-            f"default, {block_size // group_size} groups a block", study.calibrate(group_size=group_size), TABLE
+            f"uncorrected, {block_size // group_size} groups a block", study.calibrate(group_size=group_size), TABLE
         )
     for variance in ("coordinate", "group"):
         for density in TABLE:
             outputs = study.with_rival(WithVariance(default.masks(density), variance))
-            study.record(f"default, a variance for each {variance}", density, outputs)
+            study.record(f"uncorrected, a variance for each {variance}", density, outputs)
     study.weigh_layers(default)
-    study.sweep("default, layers weighed", default, TABLE)
+    study.sweep("uncorrected, layers weighed", default, TABLE)
 
 
 if __name__ == "__main__":

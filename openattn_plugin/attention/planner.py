@@ -34,7 +34,10 @@ class Planner:
         self.stats = Stats(self.settings)
 
     def plan(self, cache: KVCache, call: StepInput) -> StepMetadata:
-        """Begin a step. The caller runs it, and then calls its `finish`, or the cache's `roll_back`."""
+        """Begin a step. The caller runs it, and then calls its `finish`, or the cache's `roll_back`.
+
+        Under the automatic budget, this may also build one layer's index.
+        """
         cache.state.history.require_fit(call.token_ids, call.mask)
         num_new, input_len = call.token_ids.shape[1], call.request.input_len if call.request else 0
         is_decode = num_new == 1 and cache.length >= max(input_len, 1) and bool(cache.state.queries)

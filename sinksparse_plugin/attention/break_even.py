@@ -23,11 +23,6 @@ class SizeRule(NamedTuple):
     has_density: bool  # A density that was asked for is honoured, whether or not it is faster.
 
 
-def is_self_attention(num_queries: int, num_keys: int) -> bool:
-    """Or joint attention, which may have more keys from a cache. Any other lengths are those of cross-attention."""
-    return num_queries <= num_keys <= 2 * num_queries
-
-
 def reason_not_to_select(
     rule: SizeRule,
     num_tokens: int,

@@ -27,7 +27,7 @@ def prepare_projections(
 ) -> tuple[Tensor, Tensor, Tensor, tuple[Tensor, ...] | None, Tensor | None]:
     """q, k and v as they enter the softmax, their pooled groups if those can be made on the way, and the mean queries.
 
-    With `pools_queries` there are always both of those.
+    With `pools_queries` and a `group_size`, the pooled groups and the mean queries are always there.
     """
     masked = given.v.shape[1] - exact_tokens
     if backend == "triton" and (given.cos is not None or order is not None or group_size):

@@ -16,7 +16,7 @@ class Padding(NamedTuple):
     query_mask: Tensor | None = None  # bool (batch, queries)
     # Whether the attention mask does no more than these two say. Unless it is a bool mask of the keys alone, the answer
     # lies in its values, and asking waits until the device has checked them.
-    is_all: Callable[[], bool] = lambda: True
+    is_whole_mask: Callable[[], bool] = lambda: True
 
     def without_hidden_queries(self, out: Tensor) -> Tensor:
         """For `out` (batch, queries, heads, head dim). As in dense attention, a query that sees no key gets zeros."""
@@ -30,7 +30,7 @@ def padding_of(mask: Tensor | None, batch_size: int, num_keys: int) -> Padding:
     mask, checks = mask[(None,) * (4 - mask.ndim)], []
     mask = mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
     if mask.requires_grad or mask.shape[2] not in (1, num_keys):
-        return Padding(is_all=lambda: False)
+        return Padding(is_whole_mask=lambda: False)
     if mask.dtype != torch.bool:
         checks.append(((mask == 0) | (mask <= _HIDING_BIAS)).all())
         mask = mask == 0
@@ -43,7 +43,7 @@ def padding_of(mask: Tensor | None, batch_size: int, num_keys: int) -> Padding:
         query_mask = pairs.take_along_dim(key_mask.byte().argmax(1)[:, None, None], 2)[..., 0]
         checks.append(_is_product(pairs, query_mask, key_mask))
     padding = Padding(key_mask.expand(batch_size, -1), query_mask)
-    return padding._replace(is_all=_fetched(torch.stack(checks).all())) if checks else padding
+    return padding._replace(is_whole_mask=_fetched(torch.stack(checks).all())) if checks else padding
 
 
 def _is_product(pairs: Tensor, query_mask: Tensor, key_mask: Tensor) -> Tensor:

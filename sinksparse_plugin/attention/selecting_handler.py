@@ -15,6 +15,8 @@ from sinksparse_plugin.selection.attention import BLOCK_SIZE, DEFAULT_DENSITY, a
 from sparseattn_core.backends import Backend, choose_backend
 from sparseattn_core.block_sparse.blocks import count_blocks, needs_gradients, unsupported_block_reason
 
+_MOST_KEYS_FOR_A_QUERY = 4  # Selecting costs as much as if there were as many queries as keys.
+
 
 class SelectingHandler(Attender):
     def __init__(
@@ -56,8 +58,10 @@ class SelectingHandler(Attender):
         attention = v.device, v.dtype, heads.total or num_heads, head_dim, needs_gradients(*projections[:-1])
         if reason := reason_not_to_select(rule, num_tokens, *attention):
             return reason
-        if num_queries in call.side_lengths:  # A text refiner has little time to gain, and every token depends on it.
-            return "the layer attends only within the text or the audio"
+        if call.side_lengths & {num_queries, v.shape[1]}:  # There is little to gain, and every token depends on these.
+            return "the layer's queries or keys are those of the text or the audio alone"
+        if v.shape[1] > _MOST_KEYS_FOR_A_QUERY * num_queries:
+            return f"there are over {_MOST_KEYS_FOR_A_QUERY} times as many keys as queries"
         density, blocks = density or DEFAULT_DENSITY, count_blocks(num_tokens, self._pattern.block_size)
         backend, exact, key_mask = self._begin_sparse(call, projections, key_mask, max(density, 1 / blocks))
         self._stats.selected_calls += 1

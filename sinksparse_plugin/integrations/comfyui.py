@@ -6,14 +6,14 @@ from typing import Any
 
 from torch import Tensor
 
-from sinksparse_plugin.attention.break_even import is_self_attention
 from sinksparse_plugin.attention.padding import padding_of
-from sinksparse_plugin.selection.attention import BLOCK_SIZE, DEFAULT_DENSITY, FEWEST_BLOCKS, sparse_attention
+from sinksparse_plugin.selection.attention import DEFAULT_DENSITY, sparse_attention
 from sparseattn_core.backends import choose_backend
 from sparseattn_core.errors import InputError
 from sparseattn_core.schema import require_share
 
 _OVERRIDE = "optimized_attention_override"
+_LONGEST_TEXT = 1024  # A text refiner has little time to gain, and every token depends on it.
 
 
 def _attend(
@@ -31,12 +31,12 @@ def _attend(
     """With ComfyUI's arguments and layouts. It gives None for a call that must stay as it is."""
     if not skip_reshape:
         q, k, v = (x.unflatten(2, (-1, q.shape[2] // heads)).transpose(1, 2) for x in (q, k, v))
-    is_long = q.shape[2] > (FEWEST_BLOCKS - 1) * BLOCK_SIZE and is_self_attention(q.shape[2], k.shape[2])
+    is_long = q.shape[2] == k.shape[2] > _LONGEST_TEXT
     # On a GPU the PyTorch path is slower than dense attention.
     if not is_long or k.shape != v.shape or (q.is_cuda and choose_backend("auto", q, k, v)[0] != "triton"):
         return None
     padding = padding_of(mask[:, None] if mask is not None and mask.ndim == 3 else mask, len(k), k.shape[2])
-    if not padding.is_all():
+    if not padding.is_whole_mask():
         return None
     out = sparse_attention(q, k.to(q), v.to(q), density, scale=kwargs.get("scale"), key_mask=padding.key_mask)
     out = padding.without_hidden_queries(out.transpose(1, 2))

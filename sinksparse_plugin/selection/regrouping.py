@@ -18,6 +18,7 @@ def regroup(q: Tensor, k: Tensor, valid_mask: Tensor | None, block_size: int, st
     """The orders of one sample's queries and of its keys, and the queries' features with their units.
 
     `valid_mask` is (2, the longer length), and tokens that aren't valid are left out. `steps` is from `steps_for`.
+    A head's unit turns a squared distance between its features into one between logits, before their scale.
 
     Halving the whole sequence again and again would need a sort of it at each level. So only a sample is sorted that
     way, and its leaves' means are the *anchors*. Tokens are sorted by their nearest anchor, and the halving then goes

@@ -116,9 +116,24 @@ def pixart():
     return model, (torch.randn(2, 4, 24, 24), torch.randn(2, _TEXT, 8), 1000 * _TIME), {}
 
 
+def mochi():
+    sizes = {"in_channels": 4, "pooled_projection_dim": 8, "text_embed_dim": 8, "time_embed_dim": 8}
+    model = diffusers.MochiTransformer3DModel(**_HEADS, **sizes, num_layers=2)
+    return model, (torch.randn(1, 4, 2, 10, 26), torch.randn(1, _TEXT, 8), 1000 * _TIME[:1], _text_mask()[1:]), {}
+
+
+def omnigen():
+    """Its self-attention is marked as cross-attention."""
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2, "intermediate_size": 16}
+    rope = {"long_factor": [1.0] * 8, "short_factor": [1.0] * 8}
+    model = diffusers.OmniGenTransformer2DModel(**sizes, num_layers=2, vocab_size=9, pad_token_id=0, rope_scaling=rope)
+    inputs = torch.randn(1, 4, 20, 26), _TIME[:1], torch.randint(9, (1, _TEXT)), [], {}
+    return model, (*inputs, torch.ones(1, 140, 140), torch.arange(140)[None]), {}
+
+
 FAMILIES = [
     flux, flux_2, qwen_image, krea_2, minimax_h3, ltx_2, hunyuan_video_1_5, wan_animate, skyreels, sd3, cogvideox,
-    pixart,
+    pixart, mochi, omnigen,
 ]  # fmt: skip
 
 

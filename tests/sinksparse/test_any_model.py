@@ -9,19 +9,20 @@ import pytest
 import torch
 import torch.nn.functional as F
 from diffusers.hooks import LayerSkipConfig, apply_layer_skip
-from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
+from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry, dispatch_attention_fn
 from diffusers.models.transformers.transformer_flux import FluxAttnProcessor, FluxIPAdapterAttnProcessor
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 
 import sinksparse_plugin as sinksparse
 from sinksparse_plugin.attention.padding import padding_of
 from sinksparse_plugin.integrations.diffusers.processor_access import get_processors
-from tests.sinksparse.families import FAMILIES, built, flux, hunyuan_video_1_5, skyreels
+from tests.sinksparse.families import FAMILIES, built, flux, hunyuan_video_1_5, ltx_2, mochi, skyreels
 from tests.sinksparse.other_pipelines import flux_pipeline
 from tests.sinksparse.tiny import Wan, ZImage, calibrated, hook_count
 from tests.support import DEVICE, error
 
 SPARSE, ALL_KEPT = ({"density": density, "block_size": 8} for density in (0.2, 1 - 1e-9))
+SIDE_INPUT = "the layer's queries or keys are those of the text or the audio alone"
 routes = pytest.mark.parametrize("has_masks", [False, True])
 
 
@@ -45,11 +46,11 @@ def test_a_family_is_stock_at_density_1_sparse_below_it_and_restored(family):
     assert (get_processors(model), hook_count(model)) == (processors, 0)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [x for x in FAMILIES if x is not mochi])  # Its own processor has a graph break.
 def test_a_familys_blocks_compile_with_no_graph_break(family):
     torch.compiler.reset()
     model, call = built(family)
-    model._repeated_blocks = model._repeated_blocks or [type(model.transformer_blocks[0]).__name__]
+    model._repeated_blocks = model._repeated_blocks or [x for x in model._no_split_modules if x.endswith("Block")]
     stock = call()
     model.compile_repeated_blocks(backend="aot_eager", fullgraph=True)
     with sinksparse.apply(model, **ALL_KEPT) as run:
@@ -81,12 +82,19 @@ def test_a_mask_that_is_causal_by_frame_runs_dense(compiles):
     assert run.report().dense_reasons == {"the attention mask does more than hide padding": 2}
 
 
+def test_unmarked_cross_attention_to_a_long_text_stays_dense():
+    model, inputs, keywords = ltx_2()
+    with sinksparse.apply(model, **SPARSE) as run, torch.no_grad():
+        model(*inputs[:2], *torch.randn(2, 2, 200, 8), inputs[4], **keywords | {"encoder_attention_mask": None})
+    assert (run.report().sparse_calls, run.report().dense_reasons[SIDE_INPUT]) == (2, 2)
+
+
 def test_a_text_refiner_stays_dense_at_any_density():
     model, call = built(hunyuan_video_1_5, text_len=50)
     with sinksparse.apply(model, **SPARSE) as run:
         call()
     assert run.report().sparse_calls == 2
-    assert run.report().dense_reasons == {"the layer attends only within the text or the audio": 1}
+    assert run.report().dense_reasons == {SIDE_INPUT: 1}
 
 
 class Direct:
@@ -209,27 +217,65 @@ def test_an_ip_adapter_keeps_its_weights_its_scale_and_its_keywords():
     assert run.report().sparse_calls == 2
 
 
-@pytest.mark.parametrize("is_global", [False, True])
-def test_what_is_not_taken_over_runs_on_the_users_back_end(monkeypatch, is_global):
+@pytest.fixture
+def own_backend(monkeypatch):
+    """The name of a back end that is none of PyTorch's, and the numbers of keys that it is called with."""
     lengths, name = [], AttentionBackendName._NATIVE_MATH
 
-    def own_kernel(query, key, value, **others):
+    def own_kernel(query, key, value, window=None, **others):
         lengths.append(key.shape[1])
-        return torch.einsum("bhqk,bkhd->bqhd", (torch.einsum("bqhd,bkhd->bhqk", query, key) / 4).softmax(-1), value)
+        weights = (torch.einsum("bqhd,bkhd->bhqk", query, key[:, :window]) / 4).softmax(-1)
+        return torch.einsum("bhqk,bkhd->bqhd", weights, value[:, :window])
 
     monkeypatch.setitem(_AttentionBackendRegistry._backends, name, own_kernel)
-    model, call = built(flux)
-    model.transformer_blocks[0].attn.set_processor(FluxIPAdapterAttnProcessor(32, 8))
+    monkeypatch.setitem(_AttentionBackendRegistry._supported_arg_names, name, {"query", "key", "value", "window"})
+    return name, lengths
+
+
+@pytest.mark.parametrize("how", ["global", "model", "compiled"])
+def test_what_is_not_taken_over_runs_on_the_users_back_end(own_backend, how):
+    torch.compiler.reset()
+    (name, lengths), (model, call) = own_backend, built(flux)
+    model.transformer_blocks[0].attn.set_processor(FluxIPAdapterAttnProcessor(32, 8).requires_grad_(False))
     call = partial(call, joint_attention_kwargs={"ip_hidden_states": [torch.randn(2, 4, 8)]})
     stock = call()
-    with sinksparse.apply(model, **ALL_KEPT) as run, diffusers.attention_backend(name if is_global else "native"):
-        if not is_global:
+    if how == "compiled":
+        model.compile_repeated_blocks(backend="aot_eager", fullgraph=True)
+    with sinksparse.apply(model, **ALL_KEPT) as run, diffusers.attention_backend(name if how == "global" else "native"):
+        if how != "global":
             model.set_attention_backend(name.value)
         assert error(call(), stock) < 1e-6
         with run.paused():
             call()
     assert (lengths, run.report().sparse_calls) == ([4, 139, 4, 139], 2)
     assert type(model.single_transformer_blocks[0].attn.processor) is FluxAttnProcessor
+
+
+def test_an_option_that_only_the_users_back_end_has_is_kept(own_backend):
+    def windowed(attn, states, *others):
+        q, k, v = (to(states).unflatten(2, (2, -1)) for to in (attn.to_q, attn.to_k, attn.to_v))
+        return dispatch_attention_fn(q, k, v, attention_kwargs={"window": 9}, backend=own_backend[0]).flatten(2)
+
+    stock = Wan.call(model := with_processor(windowed))
+    with sinksparse.apply(model, **SPARSE) as run:
+        assert torch.equal(Wan.call(model), stock)
+    assert (run.report().sparse_calls, run.report().dense_calls) == (0, 2)
+
+
+@pytest.mark.parametrize("change", ["made anew", "wrapped", "put aside"])
+def test_processors_that_were_changed_meanwhile_are_stock_after_the_run(change):
+    model, call = built(flux)
+    stock = call()
+    with sinksparse.apply(model, **SPARSE):
+        ours = model.attn_processors
+        if change == "wrapped":
+            model.set_attn_processor({key: partial(processor) for key, processor in ours.items()})
+        else:  # As loading an IP-Adapter and fusing the projections do.
+            model.set_attn_processor({key: processor.__class__() for key, processor in ours.items()})
+    if change == "put aside":
+        model.set_attn_processor(ours)
+    assert torch.equal(call(), stock)
+    assert hook_count(model) == 0
 
 
 @routes
@@ -305,6 +351,6 @@ def test_a_mask_of_pairs_is_padding_only_if_every_pair_agrees(backend, is_transp
         pairs = pairs.mT.contiguous().mT if is_transposed else pairs
         padding = padding_of(pairs, 2, 270)
         assert all(map(torch.equal, padding[:2], (valid_mask, query_mask)))
-        assert padding.is_all()
+        assert padding.is_whole_mask()
         pairs[1, 0, 269, 268] = False
-        assert not padding_of(pairs, 2, 270).is_all()
+        assert not padding_of(pairs, 2, 270).is_whole_mask()

@@ -36,7 +36,7 @@ def override(model=None, **inputs):
 @pytest.mark.parametrize("skip_reshape", [False, True])
 @pytest.mark.parametrize("skip_output_reshape", [False, True])
 def test_each_layout_gives_sparse_attention_with_the_padding_unseen(skip_reshape, skip_output_reshape):
-    inputs, key_mask = torch.randn(3, 2, 3, 600, 8), torch.arange(600) < torch.tensor([[600], [500]])
+    inputs, key_mask = torch.randn(3, 2, 3, 1100, 8), torch.arange(1100) < torch.tensor([[1100], [500]])
     expected = sparse_attention(*inputs, 0.3, key_mask=key_mask)
     layouts = {"skip_reshape": skip_reshape, "skip_output_reshape": skip_output_reshape}
     inputs = inputs if skip_reshape else inputs.transpose(2, 3).flatten(3)
@@ -48,7 +48,7 @@ def test_each_layout_gives_sparse_attention_with_the_padding_unseen(skip_reshape
 
 @pytest.mark.parametrize(
     ("num_queries", "num_keys", "mask"),
-    [(600, 77, None), (300, 300, None), (600, 600, torch.ones(600, 600).tril().log())],
+    [(1100, 77, None), (1024, 1024, None), (1100, 1200, None), (1100, 1100, torch.ones(1100, 1100).tril().log())],
 )
 def test_cross_short_and_causal_attention_go_on_unchanged_and_through_an_earlier_override(num_queries, num_keys, mask):
     args = torch.randn(1, num_queries, 16), *torch.randn(2, 1, num_keys, 16), 2, mask
@@ -59,7 +59,7 @@ def test_cross_short_and_causal_attention_go_on_unchanged_and_through_an_earlier
 
 
 def test_only_the_steps_in_the_range_are_sparse():
-    attend, inputs = override(start_percent=0.2, end_percent=0.7), torch.randn(3, 1, 600, 16)
+    attend, inputs = override(start_percent=0.2, end_percent=0.7), torch.randn(3, 1, 1100, 16)
     steps = [attend(stock, *inputs, 2, transformer_options={"sigmas": torch.tensor([x])}) for x in (0.9, 0.7, 0.4, 0.1)]
     assert list(map(torch.is_tensor, steps)) == [False, True, True, False]
     with pytest.raises(ValueError, match="above end_percent"):

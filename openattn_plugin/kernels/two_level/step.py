@@ -1,4 +1,4 @@
-"""The five launches of one decode step. No grid or argument depends on a length, so a CUDA graph can replay them."""
+"""The five launches of one decode step. None depends on the current length, so a CUDA graph can replay them."""
 
 from typing import NamedTuple
 

@@ -33,7 +33,7 @@ def attention_modules(target: Any) -> dict[str, tuple[Any, Any]]:
         f"{component + '.' if position else ''}{name}.processor": (module, model)
         for position, (component, model) in enumerate(denoisers(target).items())
         for name, module in model.named_modules()
-        if hasattr(module, "set_processor") and hasattr(module, "processor")
+        if hasattr(module, "processor") and (hasattr(module, "set_processor") or "Attention" in type(module).__name__)
     }
 
 
@@ -58,7 +58,10 @@ def set_attn_processor(self: Any, processor: Any) -> None:
         if layer := layer_of(module.processor):
             layer.shared.tracker.detach()
     for key, (module, model) in modules.items():
-        module.set_processor(processors[key])
+        if hasattr(module, "set_processor"):
+            module.set_processor(processors[key])
+        else:  # As in Mochi.
+            module.processor = processors[key]
         if layer := layer_of(module.processor):
             layer.shared.tracker.attach(model)
 

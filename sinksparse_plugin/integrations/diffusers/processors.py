@@ -11,7 +11,7 @@ from diffusers.hooks._helpers import AttentionProcessorRegistry
 
 from sinksparse_plugin.attention.handlers import Handler
 from sinksparse_plugin.integrations.diffusers.adapters import find_adapter
-from sinksparse_plugin.integrations.diffusers.interception import sharing_state
+from sinksparse_plugin.integrations.diffusers.interception import expose_backends
 from sinksparse_plugin.integrations.diffusers.parallel import ulysses_group
 from sinksparse_plugin.integrations.diffusers.processor_access import (
     attention_modules,
@@ -53,15 +53,21 @@ def _processor_class(stock_class: type) -> type:
         return self._sparse_layer(*args, **kwargs)
 
     call.__signature__ = inspect.signature(stock_class.__call__)  # type: ignore[attr-defined]
-    members = {"__slots__": ("_sparse_layer",), "__call__": call}
+
+    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+        return stock_class(*args, **kwargs)  # diffusers makes fresh processors with `processor.__class__()`.
+
+    members = {"__slots__": ("_sparse_layer",), "__call__": call, "__new__": new}
     return type(f"SinkSparse{stock_class.__name__}", (SinkSparseProcessor, stock_class), members)
 
 
 def _processor_for(layer: SparseLayer) -> Any:
     cls = _processor_class(stock_class := type(layer.stock))  # type: ignore[arg-type]
+    expose_backends()
     with suppress(ValueError):  # Guiders that skip a layer look its processor's class up here.
         AttentionProcessorRegistry.register(cls, AttentionProcessorRegistry.get(stock_class))
-    processor = sharing_state(cls, layer.stock)
+    processor: Any = object.__new__(cls)
+    processor.__dict__ = vars(layer.stock)  # The very dict, so that a change to either shows in both.
     processor._sparse_layer = layer
     return processor
 
@@ -131,6 +137,8 @@ class Swap:
             layer.shared.is_retired = True
         for model in self._models:
             set_attn_processor(model, {key: _first_in_force(x) for key, x in get_processors(model).items()})
+        for layer in self._installed:  # Also those whose processors the user has taken out.
+            layer.shared.tracker.detach()
         self._installed = []
 
 

@@ -1,4 +1,4 @@
-"""One attention layer's call: to the processor that was replaced, to the handler, or to the one round the other."""
+"""Routing one attention layer's call: to the old processor alone, or to the handler by an adapter or interception."""
 
 import math
 import weakref
@@ -19,7 +19,6 @@ from sinksparse_plugin.integrations.diffusers.interception import (
     Interception,
     TakeOver,
     is_attention_hooked,
-    native_twin,
 )
 from sinksparse_plugin.integrations.diffusers.parallel import Exchange
 from sinksparse_plugin.integrations.diffusers.tracking import CallTracker, DenseNote
@@ -48,16 +47,13 @@ class SparseLayer:
         self._is_dense = number in shared.handler.dense_layers  # A compiled block must not read the layer's number.
         adapter = shared.tracker.adapter
         self._stock_method = type(stock).__call__ if adapter and adapter.is_stock(stock) else None
-        self._native, self._ticket, self._note = native_twin(stock), issue_ticket(self), DenseNote()
-        self._last_mask_passed = False
+        self._ticket, self._note = issue_ticket(self), DenseNote()
+        self._last_mask_was_padding = False
         shared.tracker.notes.append(self._note)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_native": None}
-
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A copy needs a twin and a ticket of its own."""
-        vars(self).update(state, _native=native_twin(state["stock"]), _ticket=issue_ticket(self))
+        """A copy needs a ticket of its own."""
+        vars(self).update(state, _ticket=issue_ticket(self))
 
     @property
     def _fuses(self) -> bool:
@@ -68,7 +64,10 @@ class SparseLayer:
         sequences = [
             x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.ndim > 2 and not x.is_complex()
         ]
-        if len(sequences) > 1 and getattr(attn, "is_cross_attention", False):
+        is_cross = (
+            len(sequences) > 1 and sequences[1] is not sequences[0] and getattr(attn, "is_cross_attention", False)
+        )
+        if is_cross or self.shared.is_retired:  # A retired layer may live on where the user has put its processor.
             return self.stock(attn, *args, **kwargs)
         if (reason := self._reason_for_stock(attn, sequences)) is not None:
             self._note_dense(reason)
@@ -85,15 +84,15 @@ class SparseLayer:
         return adapter.project(attn, *args, **kwargs) if adapter is not None and self._fuses else None
 
     def _intercept(self, take_over: TakeOver, attn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        interception = Interception(self.stock, take_over, self._note_dense)
+        interception = Interception(take_over, self._note_dense)
         with interception:
-            output = self._native(attn, *args, **kwargs)
+            output = self.stock(attn, *args, **kwargs)
         if not interception.saw_attention:
             self._note_dense("the layer's processor doesn't call scaled_dot_product_attention")
         return output
 
     def _reason_for_stock(self, attn: Any, sequences: list[Tensor]) -> str | None:
-        """It is empty if the whole call is dense."""
+        """None to try sparse attention. Otherwise the layer's reason not to, or "" if the tracker has the call's."""
         current, rule = self.shared.tracker.current, self.shared.handler.size_rule
         if current.is_dense:
             return ""
@@ -123,31 +122,31 @@ class SparseLayer:
         else:
             self.shared.tracker.count_dense(reason)
 
-    def _attend_or_dense(self, projections: Projections, mask: Tensor | None) -> Tensor:
+    def _attend_or_dense(self, projections: Projections, attn_mask: Tensor | None) -> Tensor:
         if torch.compiler.is_compiling() and not needs_gradients(*projections[:-1]):
-            return compiling.attend_layer(self._ticket, mask, *projections)
-        return self.attend_or_dense(projections, mask)
+            return compiling.attend_layer(self._ticket, attn_mask, *projections)
+        return self.attend_or_dense(projections, attn_mask)
 
     @torch.compiler.disable
-    def attend_or_dense(self, projections: Projections, mask: Tensor | None) -> Tensor:
+    def attend_or_dense(self, projections: Projections, attn_mask: Tensor | None) -> Tensor:
         """For where it is too late to leave the attention to the processor."""
-        if (out := self.attend(projections, mask)) is not None:
+        if (out := self.attend(projections, attn_mask)) is not None:
             return out
-        return F.scaled_dot_product_attention(*projections.prepared(None), mask).transpose(1, 2)
+        return F.scaled_dot_product_attention(*projections.prepared(None), attn_mask).transpose(1, 2)
 
     @torch.compiler.disable
-    def attend(self, projections: Projections, mask: Tensor | None) -> Tensor | None:
+    def attend(self, projections: Projections, attn_mask: Tensor | None) -> Tensor | None:
         """The handler's output, or None if the layer must be dense."""
         handler, group = self.shared.handler, self.shared.tracker.current.group
         assert isinstance(handler, Attender)
-        # Waiting for the check now would leave the GPU idle. So if the last mask passed, the attention is queued first.
-        padding = padding_of(mask, *projections.k.shape[:2])
-        if not self._last_mask_passed and not self._passes(padding):
+        # Waiting for the check would leave the GPU idle. So if the last mask was padding, attention is queued first.
+        padding = padding_of(attn_mask, *projections.k.shape[:2])
+        if not self._last_mask_was_padding and not self._only_hides_padding(padding):
             return None
         call, heads, exchange = self.shared.tracker.current.call, Heads(), None
         assert isinstance(call, Call)
         if group is None:
-            call = self._checked_call(call, projections, mask)
+            call = self._checked_call(call, projections, attn_mask)
         elif projections.cos is None:  # diffusers has already traded tokens for heads.
             call = Call(None, call.noise_level, "the layer's own processor runs under context parallelism")
             heads = Heads(total=projections.q.shape[2] * group.size())
@@ -161,18 +160,19 @@ class SparseLayer:
             if exchange is None:
                 return None
             out = F.scaled_dot_product_attention(*projections.prepared(None)).transpose(1, 2)
-        if not self._passes(padding):
+        if not self._only_hides_padding(padding):
             return None
         out = padding.without_hidden_queries(out)
         return out if exchange is None else exchange.gather_heads(out)
 
-    def _passes(self, padding: Padding) -> bool:
-        self._last_mask_passed = passes = padding.is_all()
-        if not passes:
+    def _only_hides_padding(self, padding: Padding) -> bool:
+        is_padding = padding.is_whole_mask()
+        self._last_mask_was_padding = is_padding and padding.query_mask is not None
+        if not is_padding:
             self.shared.tracker.count_dense(_PAIRWISE)
-        return passes
+        return is_padding
 
-    def _checked_call(self, call: Call, projections: Projections, mask: Tensor | None) -> Call:
+    def _checked_call(self, call: Call, projections: Projections, attn_mask: Tensor | None) -> Call:
         """Without its grid, if a processor or a subclass has made the layer's tokens differ from it."""
         adapter, num_keys = self.shared.tracker.adapter, projections.k.shape[1]
         if adapter is None or call.grid is None:
@@ -180,7 +180,7 @@ class SparseLayer:
         if adapter.pads_captions:
             is_usual = num_keys >= math.prod(call.grid)
         else:
-            is_usual = num_keys == math.prod(call.grid) and mask is None
+            is_usual = num_keys == math.prod(call.grid) and attn_mask is None
         if is_usual and num_keys == projections.q.shape[1]:
             return call
         return Call(None, call.noise_level, "the layer has a mask of its own, or other tokens than the grid's")
@@ -199,12 +199,12 @@ class SparseLayer:
             if seen
             else self._intercept(lambda *x: seen.append(x), attn, args, kwargs)
         )
-        for projections, mask in seen:
+        for projections, attn_mask in seen:
             call, padding = (
-                self._checked_call(tracker.current.call, projections, mask),
-                padding_of(mask, *projections.k.shape[:2]),
+                self._checked_call(tracker.current.call, projections, attn_mask),
+                padding_of(attn_mask, *projections.k.shape[:2]),
             )
-            if not padding.is_all() or call.grid is None:
+            if not padding.is_whole_mask() or call.grid is None:
                 tracker.count_dense(call.gridless_reason or _PAIRWISE)
                 continue
             with torch.no_grad():

@@ -30,10 +30,12 @@ def _parameters(method: Callable[..., Any]) -> tuple[tuple[str, ...], dict[str, 
 
 
 def _side_lengths(args: tuple[Any, ...], kwargs: dict[str, Any]) -> frozenset[int]:
-    """The latents are `hidden_states`, or else the first sequence."""
+    """The lengths of the short inputs beside the latents, which are `hidden_states` or else the first sequence."""
     inputs = kwargs.get("hidden_states"), *args, *kwargs.values()
-    lengths = [x.shape[1] for x in inputs if isinstance(x, torch.Tensor) and x.ndim > 2]
-    return frozenset(length for length in lengths if lengths[0] != length <= _LONGEST_SIDE_INPUT)
+    shapes = [x.shape for x in inputs if isinstance(x, torch.Tensor) and x.ndim > 2]
+    # A square mask, and positions with their few axes, may span all the tokens.
+    lengths = {shape[1] for shape in shapes if shape[-1] != shape[1] and shape[-1] > 4}
+    return frozenset(length for length in lengths if shapes[0][1] != length <= _LONGEST_SIDE_INPUT)
 
 
 class _Current(threading.local):
@@ -96,7 +98,7 @@ class CallTracker:
             self.current.unwrap = wrap_method(model, "_gradient_checkpointing_func", self._checkpoint)
 
     def _read_call(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        """A subclass or a patch may have changed `forward`, so any argument that is not named is taken for stock's."""
+        """`forward` may have been overridden. Positional arguments that it doesn't name take the stock one's names."""
         if self.adapter is None:
             return Call(None, None, f"{type(model).__name__} has no adapter", _side_lengths(args, kwargs))
         stock_names, defaults = _parameters(self.adapter.model_class.forward)  # type: ignore[attr-defined]
