@@ -63,7 +63,7 @@ class _LongAttention(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.work: dict[tuple[str, str, int], Callable[[], Tensor]] = {}
+        self.work: dict[tuple[str, int], Callable[[], Tensor]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if (
@@ -72,14 +72,9 @@ class _LongAttention(TorchFunctionMode):
             and min(kwargs[x].shape[2] for x in ("query", "key")) >= _LONG
         ):
             q, k, v, mask = (kwargs[name] for name in ("query", "key", "value", "attn_mask"))
-            key_mask, number = padding_of(mask, len(k), k.shape[2]).key_mask, len(self.work) // 3
-            # PyTorch turns a bool mask into a bias. A compiled block has done that before it calls the attention.
-            bias = (
-                None if mask is None else F.pad(mask, (0, -mask.shape[3] % 8)).to(q.dtype).log()[..., : mask.shape[3]]
-            )
-            self.work["dense", "force_eager", number] = partial(func, **kwargs)
-            self.work["dense", "default", number] = partial(func, **kwargs | {"attn_mask": bias})
-            self.work["sparse", "", number] = partial(sinksparse.sparse_attention, q, k, v, key_mask=key_mask)
+            key_mask, number = padding_of(mask, len(k), k.shape[2]).key_mask, len(self.work) // 2
+            self.work["dense", number] = partial(func, **kwargs)
+            self.work["sparse", number] = partial(sinksparse.sparse_attention, q, k, v, key_mask=key_mask)
         return func(*args, **kwargs or {})
 
 
@@ -101,9 +96,8 @@ def _measure(family: Callable[[], Any], device: torch.device, compiles: bool) ->
     # Random weights leave the output nearly blind to attention, so this catches only a broken call.
     error = max(require_close(calls["ours", stance](), expected, "The sparse call") for stance in stances)
     seconds = median_seconds(calls | attention.work, device, rounds=3, calls=3)
+    dense, operator = (sum(time for key, time in seconds.items() if key[0] == name) for name in ("dense", "sparse"))
     for stance in stances:
-        kinds = ("dense", stance), ("sparse", "")
-        dense, operator = (sum(time for key, time in seconds.items() if key[:2] == kind) for kind in kinds)
         whole, ours = seconds["stock", stance], seconds["ours", stance]
         row = {"family": family.__name__, "compiled": stance == "default", "back end": sparse.report().backend}
         times = {"stock": whole, "ours": ours, "dense attention": dense, "operator": operator}

@@ -32,7 +32,9 @@ def main(shape: str, density: float = 0.3) -> None:
     device = choose_device(None)
     model, arguments = SHAPES[shape].random_model(device, torch.bfloat16)
     model.compile_repeated_blocks()
-    with sinksparse.apply(model, masks_for(model, SHAPES[shape], sinksparse.Settings.from_preset(), density, device)):
+    with sinksparse.apply(
+        model, masks_for(model, SHAPES[shape], sinksparse.Settings.from_preset(correction=False), density, device)
+    ):
         whole = 1e3 * median_seconds({"call": lambda: model(*arguments)}, device, rounds=5)["call"]
         with profile(activities=[ProfilerActivity.CUDA]) as profiler:
             median_seconds({"call": lambda: model(*arguments)}, device, rounds=3)
