@@ -1,10 +1,27 @@
 import os
+from importlib.metadata import version
+from importlib.util import find_spec
 
 import pytest
 import torch
 
+
+def _mend_interpreted_loads():
+    """Triton 3.9's interpreter broadcasts a scalar condition to integers, which its own load then refuses."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    stock = InterpreterBuilder.create_masked_load
+
+    def load(self, pointers, mask, *args, **kwargs):
+        return stock(self, pointers, TensorHandle(mask.data.astype(bool), mask.dtype), *args, **kwargs)
+
+    InterpreterBuilder.create_masked_load = load
+
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when a kernel is defined.
+    if find_spec("triton") and version("triton").startswith("3.9."):
+        _mend_interpreted_loads()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

@@ -191,7 +191,7 @@ def _corrections_kernel(
     for step in tl.range(whole_steps + splits - 1 - split, num_columns * TILES, splits, num_stages=1):
         column = step // TILES
         start, is_key = _column(column, step % TILES * KEYS, KEYS, batch, key_mask, sizes, BLOCK)
-        keeps = (is_kept(row_bits, column, _each(row_bits, column < num_blocks)) != 0) | (column >= num_blocks)
+        keeps = (is_kept(row_bits, column, column < num_blocks) != 0) | (column >= num_blocks)
         shifts, factors = tl.where(keeps, kept_shift, dense), tl.where(keeps, kept_factor, _WEIGHT_SCALE)
         biases = tl.where(is_key, 0.0, float("-inf"))[None, :]
         out = _add_tile(out, queries, k, v, batch, head, start, scale, shifts, factors, biases)
@@ -208,18 +208,11 @@ def _corrections_kernel(
 
 
 @triton.jit
-def _each(pointers, condition):
-    """A scalar condition as a mask. Triton 3.9's interpreter would broadcast it to integers, which a load refuses."""
-    return tl.full(pointers.shape, 1, tl.int1) & condition
-
-
-@triton.jit
 def _kept_groups(row_bits, first_group, num_blocks, KEYS: tl.constexpr):
     """Whether each row keeps the block of each group of a tile. A row's bits for the tile are read as one word."""
     word, first_byte = tl.zeros(row_bits.shape, tl.int32), first_group // (8 * _GROUPS)
     for n in tl.static_range(KEYS // (8 * _GROUPS)):
-        exists = _each(row_bits, (first_byte + n) * 8 < num_blocks)
-        word |= tl.load(row_bits + first_byte + n, exists, other=0).to(tl.int32) << 8 * n
+        word |= tl.load(row_bits + first_byte + n, (first_byte + n) * 8 < num_blocks, other=0).to(tl.int32) << 8 * n
     return word >> tl.arange(0, KEYS)[None, :] // _GROUPS & 1 != 0
 
 
