@@ -29,6 +29,8 @@ from sinksparse_plugin.calibration.phases import phase_densities
 from sinksparse_plugin.cli.evaluation.metrics import psnr
 from sinksparse_plugin.cli.timing.operator import dense_contenders
 from sinksparse_plugin.cli.timing.recording import recorded_inputs
+from sinksparse_plugin.selection.attention import selection_pattern
+from sparseattn_core.block_sparse.auto_precision import with_precision_chosen
 from sparseattn_core.devices import describe, median_seconds
 
 DEFAULT = sinksparse.Settings.from_preset()
@@ -56,7 +58,8 @@ def main(plot: Path) -> None:
     wan, zimage = (Study(model, 128, f"{model}-test", first_seed=100) for model in ("small-wan", "small-zimage"))
     inputs = recorded_inputs(12, 32_760, 128, device, torch.bfloat16)
     q, k, v = inputs.transpose(2, 3).contiguous().transpose(2, 3)  # In the peers' layout, so that they copy nothing.
-    methods = {("Sink-Sparse", d): [partial(sinksparse.sparse_attention, density=d)] for d in DENSITIES}
+    ours = sorted((*DENSITIES, 0.2))  # The last is about the peers' best fidelity.
+    methods = {("Sink-Sparse", d): [partial(sinksparse.sparse_attention, density=d)] for d in ours}
     for (name, options), density in product(PEERS.items(), DENSITIES):
         methods[name, density] = [partial(peer_attention, topk_ratio=density, **options)]
     for (name, options), density in product(list(PEERS.items())[1:], DENSITIES[2:4]):
@@ -76,7 +79,11 @@ def main(plot: Path) -> None:
 
     def fidelity(study: Study, method: str, density: float) -> float:
         if method.startswith("Sink-Sparse"):
-            with sinksparse.apply(study.pipe, **methods[method, density][0].keywords | {"density": density}):
+            options = methods[method, density][0].keywords | {"density": density}
+            # The models' heads are smaller than the timed ones, so "auto" might choose otherwise for them.
+            timed = with_precision_chosen(selection_pattern(options.get("block_size", 128)), q, "triton", density)
+            rounding = {"int8_qk": True} if timed.int8_qk else {"precision": timed.precision}
+            with sinksparse.apply(study.pipe, **options, **rounding):
                 outputs = study.generate(*study.test_set)
         else:
             outputs = study.with_rival(Peer(methods[method, density], study.recipe.generation.num_inference_steps))

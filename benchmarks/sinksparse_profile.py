@@ -1,6 +1,6 @@
-"""Where a compiled, sparse transformer call spends its time, with random weights. It needs a GPU.
+"""Where a compiled transformer call with no masks spends its time, with random weights. It needs a GPU.
 
-python -m benchmarks.sinksparse_profile SHAPE
+python -m benchmarks.sinksparse_profile SHAPE [--fp8-linear]
 """
 
 from collections import Counter
@@ -11,13 +11,24 @@ from torch.profiler import ProfilerActivity, profile
 
 import sinksparse_plugin as sinksparse
 from sinksparse_plugin.cli.timing.shapes import SHAPES
-from sinksparse_plugin.cli.timing.transformer import masks_for
+from sinksparse_plugin.integrations.diffusers.fp8_linear import quantise_linears
 from sparseattn_core.cli import print_records
 from sparseattn_core.devices import choose_device, describe, median_seconds
 
 _KINDS = {
-    "sparse attention": ("_attention_kernel", "_list_kernel", "_bias_kernel"),
-    "norms, rotary position, order and pooling": ("_projections_kernel",),
+    "attention on the kept blocks": ("_attention_kernel", "_list_kernel", "_schedule_kernel"),
+    "masses and corrections": ("masses_kernel", "_corrections_kernel", "_denominators_kernel"),
+    "regrouping and scores": (
+        "halve",
+        "anchors",
+        "features_k",
+        "sample_k",
+        "cub::",
+        "_score_k",
+        "histogram",
+        "_keep_k",
+    ),
+    "norms, RoPE, gathering and rounding": ("_projection_kernel", "_gather_kernel", "_int8_kernel", "_centres_kernel"),
     "compiled elementwise work": ("triton_",),
     "matrix products": ("nvjet", "gemm", "cutlass"),
 }
@@ -28,13 +39,13 @@ def _kind(kernel: str) -> str:
 
 
 @torch.no_grad()
-def main(shape: str, density: float = 0.3) -> None:
+def main(shape: str, density: float = 0.15, fp8_linear: bool = False) -> None:
     device = choose_device(None)
     model, arguments = SHAPES[shape].random_model(device, torch.bfloat16)
+    if fp8_linear:
+        quantise_linears(model)
     model.compile_repeated_blocks()
-    with sinksparse.apply(
-        model, masks_for(model, SHAPES[shape], sinksparse.Settings.from_preset(correction=False), density, device)
-    ):
+    with sinksparse.apply(model, density=density):
         whole = 1e3 * median_seconds({"call": lambda: model(*arguments)}, device, rounds=5)["call"]
         with profile(activities=[ProfilerActivity.CUDA]) as profiler:
             median_seconds({"call": lambda: model(*arguments)}, device, rounds=3)

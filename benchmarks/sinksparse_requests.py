@@ -93,7 +93,7 @@ def error_cost() -> None:
         for _ in range(13):  # The error is sampled once in so many calls.
             out = sinksparse.sparse_attention(q, k, v).transpose(1, 2)
             if stats:
-                stats.sample_error(q, k, v, 0, None, out)
+                stats.finish_check(stats.start_check(q, k, v, 0, None), out)
 
     seconds = median_seconds({"with": partial(layers, Stats()), "without": partial(layers, None)}, _DEVICE, rounds=15)
     _show(operator_with_error_sampling=seconds["with"] / seconds["without"])

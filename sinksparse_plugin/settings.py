@@ -28,6 +28,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "score": "error",
         "threshold": "model",
         "phase_weights": [2, 1.2, 0.8, 0.6, 0.4],
+        "precision": "auto",
     },
 }
 
@@ -60,8 +61,8 @@ class Settings(Pattern, PresetSchema):
         return self.compensation == "disjoint" and self.block_size == GROUPS_IN_BLOCK * self.group_size
 
     def observed(self) -> dict[str, Any]:
-        """The settings that calibration's statistics depend on. The correction comes only after the masks."""
-        return self.model_dump(exclude={"correction"})
+        """The settings that calibration's statistics depend on. The others come only after the masks."""
+        return self.model_dump(exclude={"correction", "precision"})
 
     def token_order(self, grid: tuple[int, int, int], like: Tensor) -> Tensor | None:
         """The model's position of each token of `like` (batch, tokens, ...) in the masks' order, if the two differ."""
@@ -70,6 +71,8 @@ class Settings(Pattern, PresetSchema):
     @classmethod
     def from_preset(cls, preset: str = "default", **overrides: Any) -> Self:
         """`default` has the correction wherever its other settings allow it."""
+        if "int8_qk" in overrides:  # Either answer leaves nothing for "auto" to choose.
+            overrides = {"precision": "16bit", **overrides}
         # The block size may be given as text.
         block_size = super().from_preset(preset, **overrides | {"group_size": 1, "correction": False}).block_size
         # Four groups to a block: with blocks of 128, the pooled branch is 3% of dense attention's work.

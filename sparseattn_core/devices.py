@@ -69,9 +69,17 @@ def median_seconds(
     return dict(zip(contenders, map(statistics.median, zip(*samples, strict=True)), strict=True))
 
 
-def require_close(found: torch.Tensor, expected: torch.Tensor, what: str) -> float:
-    """The relative error. One beyond 16-bit rounding stops a benchmark, since a wrong result has no speed."""
+def require_close(found: torch.Tensor, expected: torch.Tensor, what: str, tolerance: float = 0.03) -> float:
+    """The relative error. One beyond rounding stops a benchmark, since a wrong result has no speed."""
     error = ((found.float() - expected.float()).norm() / expected.float().norm()).item()
-    if not error < 0.03:
+    if not error < tolerance:
         raise RuntimeError(f"{what} is off by {error:.1e} of its reference, so it was not timed.")
     return error
+
+
+def extra_gigabytes(work: Callable[[], object], device: torch.device) -> float:
+    """The most GPU memory that `work` holds at once, beyond what is allocated before it."""
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    work()
+    return (torch.cuda.max_memory_allocated(device) - before) / 1e9

@@ -11,7 +11,8 @@ from types import SimpleNamespace
 from unittest import mock
 
 # Shared memory for one program, from the CUDA programming guide's table of compute capabilities.
-SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 120: 99 * 1024}
+SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
+_PRODUCTS = {"tcgen05": "tcgen05.mma", "wgmma": "wgmma.mma_async", "mma": "mma.sync"}
 
 
 @contextmanager
@@ -46,7 +47,8 @@ def summary(kernel):
     return {
         "name": kernel.name,
         "shared_bytes": kernel.metadata.shared,
-        "products": "wgmma" if "wgmma.mma_async" in ptx else "mma" if "mma.sync" in ptx else None,
+        "products": next((name for name, mark in _PRODUCTS.items() if mark in ptx), None),
+        "multiplies_fp8": bool(re.search(r"mma\S*\.(e4m3|kind::f8f6f4)", ptx)),
         "waits_for_previous": "griddepcontrol.wait" in ptx,
         "starts_early": kernel.metadata.launch_pdl,
     }

@@ -18,8 +18,25 @@ def _mend_interpreted_loads():
     InterpreterBuilder.create_masked_load = load
 
 
+def _mend_interpreted_fp8():
+    """Triton's interpreter loses the carry when it rounds a mantissa up, which halves some values."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    stock = InterpreterBuilder.create_fp_to_fp
+
+    def convert(self, source, dtype, *args, **kwargs):
+        if not dtype.scalar.is_fp8e4nv():
+            return stock(self, source, dtype, *args, **kwargs)
+        rounded = torch.tensor(source.data).clamp(-448, 448).to(torch.float8_e4m3fn)
+        return TensorHandle(rounded.view(torch.uint8).numpy(), dtype.scalar)
+
+    InterpreterBuilder.create_fp_to_fp = convert
+
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when a kernel is defined.
+    if find_spec("triton"):
+        _mend_interpreted_fp8()
     if find_spec("triton") and version("triton").startswith("3.9."):
         _mend_interpreted_loads()
 if "PYTEST_XDIST_WORKER" in os.environ:

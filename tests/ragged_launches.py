@@ -21,7 +21,8 @@ from tests.openattn.synthetic import Decoder
 from tests.support import DEVICE
 
 _DIFFUSION = [
-    (torch.bfloat16, 128, {}),
+    (torch.bfloat16, 128, {"precision": "16bit"}),
+    (torch.bfloat16, 128, {"precision": "8bit"}),
     (torch.bfloat16, 64, {"preset": "paper"}),
     (torch.float16, 64, {"block_size": 64, "int8_qk": True}),
 ]
@@ -52,7 +53,7 @@ def launch_sinksparse():
         yield padding_of((valid_mask[:, None] & valid_mask[..., None])[:, None], 2, tokens).key_mask
         yield attend(q, k, v, mask, settings, exact, valid_mask[:, masked:], "triton")
         yield attend(q, k, v, mask, settings, exact, valid_mask, "triton")
-        pattern = selection_pattern(settings.block_size, settings.int8_qk)
+        pattern = selection_pattern(settings.block_size, settings.precision, settings.int8_qk)
         yield attend_selected(q, k, v, 0.3, pattern, exact, valid_mask[:, masked:], "triton")
         yield attend_selected(q[:, :, exact:], k, v, 0.3, pattern, 0, valid_mask, "triton")
         yield block_mass(q, k, settings.block_size, exact_tokens=exact, key_mask=valid_mask, backend="triton")

@@ -46,4 +46,7 @@ class DecodeBatch(PerSequence):
         return replace(self, seq_lens=self.seq_lens.to(device), valid_mask=self.valid_mask.to(device))
 
     def valid_positions(self, slot: int, skipped_last: int = 0) -> Tensor:
-        return self.valid_mask[slot, : max(self.host_lens[slot] - skipped_last, 0)].nonzero()[:, 0]
+        end = max(self.host_lens[slot] - skipped_last, 0)
+        if self.num_valid[slot] == self.host_lens[slot]:  # Searching the mask would wait for the device.
+            return torch.arange(end, device=self.valid_mask.device)
+        return self.valid_mask[slot, :end].nonzero()[:, 0]

@@ -17,7 +17,6 @@ from sinksparse_plugin.masks.calibrated import Masks
 from sinksparse_plugin.selection.attention import can_select_with, selection_pattern
 from sinksparse_plugin.settings import Settings
 from sparseattn_core.block_sparse.block_mask import BlockMask
-from sparseattn_core.recipes import given
 
 
 class MasksHandler(SelectingHandler):
@@ -35,10 +34,11 @@ class MasksHandler(SelectingHandler):
         super().__init__(num_layers, options, stats, reason_for_dense_step)
         self.needs_noise_level, self.size_rule = True, None
         self._masks, self._density = masks, masks.density
-        self._settings = Settings.parse(masks.settings.model_dump() | given(int8_qk=options.int8_qk), "Settings")
+        self._settings = Settings.parse(masks.settings.model_dump() | options.rounding(), "Settings")
         block_size = self._settings.block_size
         self._can_select = self._settings.preset == "default" and can_select_with(block_size)
-        self._pattern = selection_pattern(block_size, self._settings.int8_qk) if self._can_select else self._settings
+        rounding = self._settings.precision, self._settings.int8_qk
+        self._pattern = selection_pattern(block_size, *rounding) if self._can_select else self._settings
         self._set_of_grid: dict[Grid | None, int] = {
             s.grid: n for n, s in enumerate(masks.header.sets) if s.transformer == transformer
         }
@@ -75,8 +75,9 @@ class MasksHandler(SelectingHandler):
         density = self._masks.layer_densities[mask_set][phase][layer]
         backend, exact, key_mask = self._begin_sparse(call, projections, key_mask, density)
         mask, order = self._mask(mask_set, phase, layer, heads.local, v.device), settings.token_order(call.grid, v)
+        pattern = self._choose_precision(settings, v, backend, self._density)
         return attend_projections(
-            projections, order, mask, settings, exact, key_mask, backend, settings.correction, self._stats
+            projections, order, mask, pattern, exact, key_mask, backend, settings.correction, self._stats
         )
 
     def _phase(self, call: Call) -> int | None:

@@ -20,6 +20,12 @@ class Projections(NamedTuple):
     q_weight: Tensor | None = None
     k_weight: Tensor | None = None
     eps: float = 0.0
+    # Whether the kernels may overwrite q, k and v. These are then contiguous, of one shape, and have RoPE to come.
+    is_disposable: bool = False
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [x for x in self if isinstance(x, Tensor)]
 
     def prepared(self, order: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """As they enter the softmax, with the tokens in `order`: (batch, heads, tokens, head dim)."""

@@ -1,6 +1,7 @@
 """What really ran."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,10 +21,17 @@ class Report(CallReport):
     density: float  # The mean over all calls, with exact tokens counted in. A dense call counts as 1.
     error: float  # Of the attention's output against dense, on a few queries of some sparse calls. 0 with none.
     selected_calls: int  # The sparse calls whose blocks were selected at run time, and not taken from masks.
+    eight_bit_calls: int  # The sparse calls that multiplied in 8 bits.
 
     def __str__(self) -> str:
         text = self.describe("Sink-Sparse", f"density {self.density:.3f}, error {self.error:.3f}")
-        return text + f"\n  {self.selected_calls} sparse: blocks were selected at run time" * bool(self.selected_calls)
+        text += f"\n  {self.selected_calls} sparse: blocks were selected at run time" * bool(self.selected_calls)
+        return text + f"\n  {self.eight_bit_calls} sparse: products were in 8 bits" * bool(self.eight_bit_calls)
+
+
+class Check(NamedTuple):
+    queries: Tensor
+    dense: Tensor  # Their outputs.
 
 
 class Stats(CallStats):
@@ -31,31 +39,30 @@ class Stats(CallStats):
 
     def __init__(self) -> None:
         super().__init__()
-        self.sparse_density_sum, self.selected_calls = 0.0, 0
+        self.sparse_density_sum, self.selected_calls, self.eight_bit_calls = 0.0, 0, 0
         self._error_sums: dict[torch.device, Tensor] = {}
         self._outputs = self._errors = 0
 
     @torch.no_grad()
-    def sample_error(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        exact_tokens: int,
-        key_mask: Tensor | None,
-        out: Tensor,
-        order: Tensor | None = None,
-    ) -> None:
-        """`q`, `k` and `v` are in `order`, and `out` (batch, tokens, heads, head dim) is in the model's."""
+    def start_check(
+        self, q: Tensor, k: Tensor, v: Tensor, exact_tokens: int, key_mask: Tensor | None, order: Tensor | None = None
+    ) -> Check | None:
+        """Before the sparse attention, which may overwrite `q`, `k` and `v`. They are in `order`."""
         self._outputs += 1
         if self._outputs % _ERROR_PERIOD != 1:
-            return
+            return None
         queries = spread_positions(_ERROR_QUERIES, q.shape[2] - exact_tokens, q.device)  # A caption may be padded.
         mask = None if key_mask is None else valid_tokens(k, key_mask)[:, None, None]
         with without_cudnn():
             dense = F.scaled_dot_product_attention(q[:, :, queries], k, v, mask).transpose(1, 2).float()
-        error = (out[:, queries if order is None else order[queries]] - dense).norm() / dense.norm().clamp(min=1e-30)
-        self._error_sums[q.device], self._errors = error + self._error_sums.get(q.device, 0), self._errors + 1
+        return Check(queries if order is None else order[queries], dense)
+
+    def finish_check(self, check: Check | None, out: Tensor) -> None:
+        """`out` is (batch, tokens, heads, head dim), in the model's order."""
+        if check is not None:
+            error = (out.detach()[:, check.queries] - check.dense).norm() / check.dense.norm().clamp(min=1e-30)
+            self._error_sums[out.device] = error + self._error_sums.get(out.device, 0)
+            self._errors += 1
 
     def report(self) -> Report:
         counts = self.counts()
@@ -65,4 +72,5 @@ class Stats(CallStats):
             density=(self.sparse_density_sum + dense) / (sparse + dense) if sparse else 1.0,
             error=sum(map(float, self._error_sums.values())) / max(self._errors, 1),
             selected_calls=self.selected_calls,
+            eight_bit_calls=self.eight_bit_calls,
         )

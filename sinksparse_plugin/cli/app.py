@@ -28,6 +28,12 @@ Preset = Annotated[Literal["default", "paper"] | None, Option(help="The method's
 BlockSize = Annotated[int | None, Option(help="Tokens in a block. The kernels take 64 and 128.")]
 GroupSize = Annotated[int | None, Option(help="Tokens in a pooled group. Default: a quarter of a block.")]
 Int8 = Annotated[bool | None, Option("--int8-qk/--no-int8-qk", help="Multiply queries and keys in 8 bits.")]
+Precision = Annotated[
+    Literal["auto", "16bit", "8bit"] | None, Option(help="Of attention's products. Default: the masks', or auto.")
+]
+Fp8Linear = Annotated[
+    bool | None, Option("--fp8-linear/--no-fp8-linear", help="Run the blocks' linear layers in FP8. It needs torchao.")
+]
 Correction = Annotated[
     bool | None, Option("--correction/--no-correction", help="Correct by mean queries. Default: the preset's.")
 ]
@@ -82,7 +88,9 @@ def calibrate(
     negative_prompt: NegativePrompt = None,
     lora: Lora = None,
     image: InputImage = None,
+    precision: Precision = None,
     int8_qk: Int8 = None,
+    fp8_linear: Fp8Linear = None,
     correction: Correction = None,
     compiles: Compile = None,
     device: cli.DeviceOption = None,
@@ -100,11 +108,23 @@ def calibrate(
     if earlier is not None:
         recipe = recipe.with_method_of(earlier)
     recipe = recipe.with_method(
-        preset=preset, block_size=block_size, group_size=group_size, int8_qk=int8_qk, correction=correction
+        preset=preset,
+        block_size=block_size,
+        group_size=group_size,
+        precision=precision,
+        int8_qk=int8_qk,
+        correction=correction,
     )
     recipe = recipe.with_sparsity(density, tau, target_psnr)
     recipe = recipe.with_options(
-        prompts=prompts, seeds=seeds, test_prompts=test_prompts, checks=checks, compile=compiles, lora=lora, image=image
+        prompts=prompts,
+        seeds=seeds,
+        test_prompts=test_prompts,
+        checks=checks,
+        compile=compiles,
+        lora=lora,
+        image=image,
+        fp8_linear=fp8_linear,
     )
     run_calibration(recipe, out, statistics, device, backend, add, force)
 
@@ -131,7 +151,9 @@ def generate(
     negative_prompt: NegativePrompt = None,
     lora: Lora = None,
     image: InputImage = None,
+    precision: Precision = None,
     int8_qk: Int8 = None,
+    fp8_linear: Fp8Linear = None,
     compiles: Compile = None,
     allow_other_weights: AllowOtherWeights = False,
     device: cli.DeviceOption = None,
@@ -142,23 +164,18 @@ def generate(
     from sinksparse_plugin.cli.generate import find_masks, run_generation
 
     found = None if dense and masks is None else find_masks(masks, model, config, density)
-    recipe = _choose_recipe(
-        model,
-        config,
-        found.header if found else None,
-        height,
-        width,
-        frames,
-        steps,
-        guidance,
-        guidance_2,
-        negative_prompt,
-    )
-    options: dict[str, Any] = {"backend": backend, "int8_qk": int8_qk, "allow_other_weights": allow_other_weights}
+    generation = height, width, frames, steps, guidance, guidance_2, negative_prompt
+    recipe = _choose_recipe(model, config, found.header if found else None, *generation)
+    options: dict[str, Any] = {
+        "backend": backend,
+        "precision": precision,
+        "int8_qk": int8_qk,
+        "allow_other_weights": allow_other_weights,
+    }
     options |= {"dense_first_steps": dense_first_steps, "dense_last_steps": dense_last_steps}
     options |= {"masks": found, "density": density, "dense_layers": dense_layer or ()}
     run_generation(
-        recipe.with_options(compile=compiles, lora=lora, image=image),
+        recipe.with_options(compile=compiles, lora=lora, image=image, fp8_linear=fp8_linear),
         prompt,
         seed,
         out,
@@ -195,7 +212,9 @@ def evaluate(
     negative_prompt: NegativePrompt = None,
     lora: Lora = None,
     image: InputImage = None,
+    precision: Precision = None,
     int8_qk: Int8 = None,
+    fp8_linear: Fp8Linear = None,
     compiles: Compile = None,
     allow_other_weights: AllowOtherWeights = False,
     device: cli.DeviceOption = None,
@@ -211,21 +230,17 @@ def evaluate(
     if target_psnr is not None and (masks is not None or density is not None):
         raise InputError("--target-psnr chooses the density itself. Leave --masks and --density out.")
     found = find_masks(masks, model, config, density) if target_psnr is None else None
-    recipe = _choose_recipe(
-        model,
-        config,
-        found.header if found else None,
-        height,
-        width,
-        frames,
-        steps,
-        guidance,
-        guidance_2,
-        negative_prompt,
-    )
-    recipe = recipe.with_options(test_prompts=prompts, compile=compiles, lora=lora, image=image)
+    generation = height, width, frames, steps, guidance, guidance_2, negative_prompt
+    recipe = _choose_recipe(model, config, found.header if found else None, *generation)
+    recipe = recipe.with_options(test_prompts=prompts, compile=compiles, lora=lora, image=image, fp8_linear=fp8_linear)
     dimensions = dimension or list(DIMENSIONS if vbench else ())
-    options = {"backend": backend, "int8_qk": int8_qk, "allow_other_weights": allow_other_weights, "density": density}
+    options = {
+        "backend": backend,
+        "precision": precision,
+        "int8_qk": int8_qk,
+        "allow_other_weights": allow_other_weights,
+        "density": density,
+    }
     Evaluation(recipe, found, expanded(out), seed, lpips, vbench_env, dimensions, options, target_psnr).run(
         device, force, json
     )
@@ -271,12 +286,16 @@ def bench(
     shape: Annotated[
         list[str] | None, Option(help="wan-1.3b, z-image, z-image-1024, wan-14b or small-wan; repeatable.")
     ] = None,
-    part: Annotated[Literal["all", "operator", "selection", "transformer"], Option(help="What to time.")] = "all",
+    part: Annotated[
+        Literal["all", "operator", "selection", "call", "transformer"], Option(help="What to time.")
+    ] = "all",
     density: Annotated[list[float] | None, Option(help="Repeatable. Default: 0.3.")] = None,
     preset: Preset = None,
     block_size: BlockSize = None,
     group_size: GroupSize = None,
+    precision: Precision = None,
     int8_qk: Int8 = None,
+    fp8_linear: Fp8Linear = None,
     correction: Correction = None,
     compiles: Compile = None,
     device: cli.DeviceOption = None,
@@ -286,8 +305,15 @@ def bench(
     from sinksparse_plugin.cli.bench import run_bench
     from sparseattn_core.recipes import given
 
-    method = given(preset=preset, block_size=block_size, group_size=group_size, int8_qk=int8_qk, correction=correction)
-    run_bench(shape or [], density or [], part, method, compiles is not False, device, json)
+    method = given(
+        preset=preset,
+        block_size=block_size,
+        group_size=group_size,
+        precision=precision,
+        int8_qk=int8_qk,
+        correction=correction,
+    )
+    run_bench(shape or [], density or [], part, method, compiles is not False, bool(fp8_linear), device, json)
 
 
 def main() -> None:

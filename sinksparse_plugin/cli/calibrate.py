@@ -155,7 +155,7 @@ def _checked_masks(
     if not held_out:
         return calibration.masks(recipe.density, recipe.tau, provenance=provenance)
     seeds = [len(provenance.seeds) + n for n in range(len(held_out))]
-    validator = Validator(generator, held_out, seeds, backend, bars)
+    validator = Validator(generator, held_out, seeds, {"backend": backend}, bars)
 
     def checked(density: float | None) -> Masks:
         masks = calibration.masks(density, recipe.tau, provenance=provenance)

@@ -61,7 +61,7 @@ class Evaluation:
         with progress_bars() as bars:
             if self.target_psnr is not None:
                 seeds = list(range(self.first_seed, self.first_seed + len(prompts)))
-                validator = Validator(generator, prompts, seeds, self.options["backend"], bars)
+                validator = Validator(generator, prompts, seeds, self.options, bars)
                 self.options["density"] = lowest_density(
                     self.target_psnr, lambda x: validator.check(None, x).psnr, file=sys.stderr
                 )
@@ -122,10 +122,13 @@ class Evaluation:
             "model": self.recipe.model,
             "device": describe(generator.device),
             "settings": (self.masks.settings.model_dump() if self.masks else {"selection": "at run time"})
-            | given(int8_qk=self.options["int8_qk"]),
+            | given(precision=self.options["precision"], int8_qk=self.options["int8_qk"]),
+            "fp8_linear": self.recipe.fp8_linear,
             "generation": generator.settings(),
             "scheduler": generator.scheduler_settings(),
-            **{key: getattr(report, key) for key in ("density", "error", "backend", "dense_reasons")},
+            **{
+                key: getattr(report, key) for key in ("density", "error", "backend", "eight_bit_calls", "dense_reasons")
+            },
             "speed_up": dense_seconds / sparse_seconds,
             "mean": {name: mean(sample["scores"][name] for sample in samples) for name in metrics},
             "noise_floor": noise_floor,
@@ -171,5 +174,7 @@ def _print(results: dict[str, Any]) -> None:
     say(
         f"Density {results['density']:.3f}, back end {results['backend']}, {results['speed_up']:.2f}× as fast as dense."
     )
+    if results["fp8_linear"]:
+        say("  Both sides had FP8 linear layers.")
     for reason, count in results["dense_reasons"].items():
         say(f"  {count} dense calls: {reason}")

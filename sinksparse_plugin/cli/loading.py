@@ -10,6 +10,7 @@ from PIL import Image
 from safetensors import SafetensorError
 
 from sinksparse_plugin.cli.recipe import Recipe
+from sinksparse_plugin.integrations.diffusers.fp8_linear import quantise_linears, require_fp8_linear
 from sinksparse_plugin.integrations.diffusers.processors import attention_layers, require_denoisers
 from sinksparse_plugin.small_models import SMALL_MODELS
 from sparseattn_core.devices import choose_dtype
@@ -54,6 +55,8 @@ def load_pipeline(recipe: Recipe, device: torch.device) -> Any:
         diffusers.utils.logging.disable_progress_bar()
         transformers.utils.logging.disable_progress_bar()
     dtypes = {"default": choose_dtype(recipe.dtype, device), "vae": choose_dtype(recipe.vae_dtype, device)}
+    if recipe.fp8_linear:
+        require_fp8_linear(device, dtypes["default"])
     try:
         pipe: Any = diffusers.DiffusionPipeline.from_pretrained(
             SMALL_MODELS.get(recipe.model, recipe.model), dtype=dtypes
@@ -66,6 +69,9 @@ def load_pipeline(recipe: Recipe, device: torch.device) -> Any:
         _set_up_vae(pipe.vae, recipe)
     if recipe.lora is not None:
         _load_lora(pipe, recipe.lora)
+    if recipe.fp8_linear:
+        for model in require_denoisers(pipe).values():
+            quantise_linears(model)
     if unknown := sorted(recipe.scheduler.keys() - pipe.scheduler.config.keys()):
         raise InputError(f"{type(pipe.scheduler).__name__} has no setting {unknown[0]!r}. Mend the recipe.")
     for name, value in recipe.scheduler.items():

@@ -41,6 +41,7 @@ class Recipe(BaseRecipe):
     vae_tiling: bool = False
     offload: Literal["none", "model"] = "none"
     compile: bool = True
+    fp8_linear: bool = False
     scheduler: dict[str, _SchedulerValue] = Field(default_factory=dict)
     generation: Generation = Generation()
     fps: PositiveInt | None = None

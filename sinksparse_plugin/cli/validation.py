@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import mean
-from typing import TextIO
+from typing import Any, TextIO
 
 import numpy as np
 from rich.progress import Progress
@@ -13,7 +13,6 @@ from sinksparse_plugin.cli.pipeline import Generator
 from sinksparse_plugin.integrations.diffusers.api import apply
 from sinksparse_plugin.masks.calibrated import Masks
 from sinksparse_plugin.masks.header import Validation
-from sparseattn_core.backends import Backend
 from sparseattn_core.cli import say
 from sparseattn_core.devices import describe
 from sparseattn_core.errors import InputError
@@ -28,7 +27,7 @@ class Validator:
     generator: Generator
     prompts: list[str]
     seeds: list[int]
-    backend: Backend
+    options: dict[str, Any]  # For `apply`.
     bars: Progress
 
     def __post_init__(self) -> None:
@@ -42,7 +41,7 @@ class Validator:
 
     def check(self, masks: Masks | None, density: float | None = None) -> Validation:
         """With masks, or with blocks that are selected at a density."""
-        with apply(self.generator.pipe, masks, density=density, backend=self.backend) as run:
+        with apply(self.generator.pipe, masks, **self.options | {"density": density}) as run:
             sparse = self._generate(f"Checking: density {masks.density if masks else density:.2f}")
         return Validation(
             prompts=self.prompts,

@@ -85,7 +85,8 @@ def block_error_triton(
     k, v, valid_mask, group_tile = aligned(k), aligned(v), valid_mask.contiguous(), max(block_groups, 16)
     errors = k.new_empty(batch, num_heads, blocks, blocks, dtype=torch.float32)
     with torch.cuda.device_of(k):
-        pooled_k, pooled_v, log2_counts = pool(k, v, valid_mask, masked, group_size)
+        means, log2_counts = pool(k, v, valid_mask, masked, group_size)
+        pooled_k, pooled_v = means.k, means.v
         _error_kernel[triton.cdiv(queries.shape[2], _QUERIES), num_heads, batch](
             token_descriptor(aligned(queries), _QUERIES), token_descriptor(k, _KEYS), token_descriptor(v, _KEYS),
             token_descriptor(pooled_k, group_tile), token_descriptor(pooled_v, group_tile), log2_counts,

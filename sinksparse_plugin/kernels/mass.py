@@ -45,8 +45,10 @@ def _mass_kernel(q, k, key_mask, sums, seq_len, masked, scale, BLOCK: tl.constex
         logits = masked_logits(
             queries, k, key_mask, batch, head, block * BLOCK, masked, seq_len, scale, BLOCK, HEAD_DIM
         )
-        by_query = tl.sum(tl.exp2(logits - running_max[:, None]), 1) / denominator
-        tl.store(row_sums + block, tl.sum(tl.where(is_query, by_query, 0.0), 0))
+        # Two axes are kept, since Triton can't compile this sum over one for Blackwell.
+        by_query = tl.sum(tl.exp2(logits - running_max[:, None]), 1)[:, None] / denominator[:, None]
+        total = tl.sum(tl.where(is_query[:, None], by_query, 0.0), 0)
+        tl.store(row_sums + block + tl.arange(0, 1), total)
 
 
 def block_sums_triton(q: Tensor, k: Tensor, valid_mask: Tensor, block_size: int, masked: int) -> Tensor:

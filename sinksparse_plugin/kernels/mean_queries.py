@@ -13,77 +13,99 @@ import triton.language as tl
 from torch import Tensor
 
 from sinksparse_plugin.kernels import constants
-from sinksparse_plugin.kernels.keys import Keys
+from sinksparse_plugin.kernels.blocks import Blocks
 from sparseattn_core.block_sparse.kernels.block_lists import is_kept, key_range
 from sparseattn_core.block_sparse.kernels.constants import GROUPS_IN_BLOCK
 from sparseattn_core.block_sparse.kernels.pooling import valid_keys
-from sparseattn_core.block_sparse.kernels.tiles import KEYS, count_multiprocessors, is_hopper, token_descriptor
+from sparseattn_core.block_sparse.kernels.products import (
+    FP8_HEADROOM,
+    KEY_TILE,
+    fp8_value_products,
+    key_products,
+    load_tile,
+    scale_of_queries,
+    scales_of_head,
+)
+from sparseattn_core.block_sparse.kernels.tiles import (
+    KEYS,
+    count_multiprocessors,
+    is_hopper,
+    key_descriptors,
+    token_descriptor,
+)
 from sparseattn_core.jit import cdiv, with_fast_launch
 
 _GROUPS, _NO_LOGIT, _KEYS = tl.constexpr(GROUPS_IN_BLOCK), tl.constexpr(constants.NO_LOGIT), tl.constexpr(KEYS)
 _WEIGHT_SCALE = tl.constexpr(2.0**14)  # The weights are at most 1, and most would be too small for float16.
 # The fastest on an H200. Other cards take one stage less, for want of shared memory.
 _MASSES = {"QUERIES": 128, "num_warps": 8, "num_stages": 2}
+_INT8_MASSES = {"QUERIES": 64, "num_warps": 4, "num_stages": 3}
 _CORRECTIONS = {"QUERIES": 128, "KEYS": 64, "num_warps": 4, "num_stages": 2}
+_FP8_CORRECTIONS = {"QUERIES": 64, "KEYS": 128, "num_warps": 4, "num_stages": 3}
 _SIZES = ["num_heads", "num_blocks", "num_columns", "seq_len", "masked"]
-
-
-@triton.jit
-def _tokens(x, batch, head, start):
-    tile = x.load([batch, head, start, 0])
-    return tile.reshape(tile.shape[2], tile.shape[3])
 
 
 @triton.jit
 def _log2_sum(logits, scale, AXIS: tl.constexpr):
     """log2 of the sum of 2 ** (logits · scale)."""
-    largest = tl.maximum(tl.max(logits, AXIS) * scale, _NO_LOGIT)
-    return largest + tl.log2(tl.maximum(tl.sum(tl.exp2(logits * scale - tl.expand_dims(largest, AXIS)), AXIS), 1e-30))
+    largest = tl.maximum(tl.max(logits, AXIS, keep_dims=True) * scale, _NO_LOGIT)
+    return tl.max(largest, AXIS) + tl.log2(tl.maximum(tl.sum(tl.exp2(logits * scale - largest), AXIS), 1e-30))
 
 
 @triton.jit
 def _column(column, offset, WIDTH: tl.constexpr, batch, key_mask, sizes, BLOCK: tl.constexpr):
     """Where a tile of a column starts, and which of its keys exist."""
     num_blocks, seq_len, masked, masked_keys = sizes
-    start = tl.where(column < num_blocks, column * BLOCK, masked + (column - num_blocks) * BLOCK) + offset
-    end = tl.where(column < num_blocks, masked_keys, seq_len)
-    return start, valid_keys(key_mask, batch, start + tl.arange(0, WIDTH), end, masked, seq_len, key_mask is not None)
+    is_exact = column >= num_blocks
+    start = (column + tl.where(is_exact, masked // BLOCK - num_blocks, 0)) * BLOCK + offset
+    keys, end = start + tl.arange(0, WIDTH), tl.where(is_exact, seq_len, masked_keys)
+    is_valid = valid_keys(key_mask, batch, keys, end, masked, seq_len, key_mask is not None)
+    return start, is_valid & (keys >= tl.where(is_exact, masked, 0))
 
 
 @with_fast_launch
 @triton.jit(do_not_specialize=_SIZES)
 def _masses_kernel(
-    mean_q, k, key_mask, num_keys, masses, num_heads, num_blocks, num_columns, seq_len, masked, scale,
-    BLOCK: tl.constexpr, QUERIES: tl.constexpr,
+    mean_q, k, query_scales, tile_scales, key_mask, num_keys, masses, num_groups, num_heads, num_blocks, num_columns,
+    seq_len, masked, scale, BLOCK: tl.constexpr, QUERIES: tl.constexpr,
 ):  # fmt: skip
     first, split, splits = tl.program_id(0) * QUERIES, tl.program_id(1), tl.num_programs(1)
     batch, head = tl.program_id(2) // num_heads, tl.program_id(2) % num_heads
-    query, queries = first + tl.arange(0, QUERIES), _tokens(mean_q, batch, head, first)
+    query, queries = first + tl.arange(0, QUERIES), load_tile(mean_q, batch, head, first)
+    if tile_scales is not None:
+        scale *= scale_of_queries(query_scales, tl.program_id(2), query[:, None], num_groups)
+        tile_scales = scales_of_head(tile_scales, tl.program_id(2), seq_len)
     masked_keys, num_queries = key_range(num_keys, masked, seq_len)[0], num_blocks * _GROUPS
     masses += (tl.program_id(2).to(tl.int64) * num_queries + query) * num_columns
     # A split has neighbouring blocks. It stores eight at a time, since each store makes the warps wait for each other.
     whole_blocks, lane, logs = masked_keys // BLOCK, tl.arange(0, 8)[None, :], tl.zeros([QUERIES, 8], tl.float32)
     first_block, end_block = whole_blocks * split // splits, whole_blocks * (split + 1) // splits
     for block in range(first_block, end_block):
-        products, place = tl.dot(queries, _tokens(k, batch, head, block * BLOCK).T), (block - first_block) % 8
-        logs = tl.where(lane == place, _log2_sum(products, scale, 1)[:, None], logs)
+        products, logit_scale = key_products(queries, k, tile_scales, batch, head, block * BLOCK, scale)
+        place = (block - first_block) % 8
+        logs = tl.where(lane == place, _log2_sum(products, logit_scale, 1)[:, None], logs)
         if (place == 7) | (block == end_block - 1):
             tl.store(masses[:, None] + block - place + lane, logs, (query[:, None] < num_queries) & (lane <= place))
     for column in tl.range(whole_blocks + split, num_columns, splits, num_stages=1):
         start, is_key = _column(column, 0, BLOCK, batch, key_mask, (num_blocks, seq_len, masked, masked_keys), BLOCK)
-        edge_products = tl.where(is_key[None, :], tl.dot(queries, _tokens(k, batch, head, start).T), float("-inf"))
-        tl.store(masses + column, _log2_sum(edge_products, scale, 1), query < num_queries)
+        edge_products, edge_scale = key_products(queries, k, tile_scales, batch, head, start, scale)
+        logits = tl.where(is_key[None, :], edge_products * edge_scale, float("-inf"))
+        tl.store(masses + column, _log2_sum(logits, 1.0, 1), query < num_queries)
 
 
 @with_fast_launch
 @triton.jit(do_not_specialize=_SIZES[:3])
 def _pooled_masses_kernel(
-    mean_q, pooled_k, log2_counts, masses, num_heads, num_blocks, num_columns, num_groups, scale, HEAD_DIM: tl.constexpr
-):
+    mean_q, pooled_k, query_scales, tile_scales, log2_counts, masses, num_groups, num_heads, num_blocks, num_columns,
+    scale, HEAD_DIM: tl.constexpr,
+):  # fmt: skip
     head, num_queries, coordinate = tl.program_id(2).to(tl.int64), num_blocks * _GROUPS, tl.arange(0, HEAD_DIM)
     query, group = tl.program_id(0) * _KEYS + tl.arange(0, _KEYS), tl.program_id(1) * _KEYS + tl.arange(0, _KEYS)
     queries = tl.load(mean_q + (head * num_groups + query[:, None]) * HEAD_DIM + coordinate)
     keys = tl.load(pooled_k + (head * num_groups + group[:, None]) * HEAD_DIM + coordinate)
+    if tile_scales is not None:
+        scale *= tl.load(scales_of_head(tile_scales, head, num_groups) + tl.program_id(1) * _KEYS // KEY_TILE * 2)
+        scale *= scale_of_queries(query_scales, head, query[:, None], num_groups)
     logits = tl.dot(queries, keys.T) * scale + tl.load(log2_counts + head // num_heads * num_groups + group)[None, :]
     block = tl.program_id(1) * (_KEYS // _GROUPS) + tl.arange(0, _KEYS // _GROUPS)[None, :]
     tl.store(
@@ -100,26 +122,30 @@ def _count_splits(programs: int, device: torch.device) -> int:
     return min(range(1, 9), key=lambda splits: cdiv(programs * splits, at_once) * (1 / splits + 0.015))
 
 
-def _launch(mean_q: Tensor, keys: Keys, tile: dict[str, int]) -> tuple[tuple[int, int, int], tuple, dict[str, int]]:
+def _launch(blocks: Blocks, tile: dict[str, int]) -> tuple[tuple[int, int, int], tuple, dict[str, int]]:
     """The grid, the sizes and the constants. The splits don't depend on the batch, since they change the rounding."""
-    (batch, num_heads), tiles = mean_q.shape[:2], cdiv(keys.num_blocks * GROUPS_IN_BLOCK, tile["QUERIES"])
-    sizes = num_heads, keys.num_blocks, keys.num_columns, keys.k.shape[2], keys.masked
-    stages = {} if is_hopper(mean_q.device) else {"num_stages": tile["num_stages"] - 1}
-    grid = tiles, _count_splits(tiles * num_heads, mean_q.device), batch * num_heads
-    return grid, sizes, tile | stages | {"BLOCK": keys.block_size}
+    (batch, num_heads, num_groups, _), device = blocks.groups.means.q.shape, blocks.tokens.k.device
+    tiles = cdiv(blocks.num_blocks * GROUPS_IN_BLOCK, tile["QUERIES"])
+    sizes = num_groups, num_heads, blocks.num_blocks, blocks.num_columns, blocks.seq_len, blocks.masked
+    stages = {} if is_hopper(device) else {"num_stages": tile["num_stages"] - 1}
+    grid = tiles, _count_splits(tiles * num_heads, device), batch * num_heads
+    return grid, sizes, tile | stages | {"BLOCK": blocks.block_size}
 
 
-def block_masses(mean_q: Tensor, keys: Keys, scale: float) -> tuple[Tensor, Tensor]:
-    (grid, sizes, tile), (batch, num_heads, num_groups, head_dim) = _launch(mean_q, keys, _MASSES), mean_q.shape
-    shape = batch, num_heads, keys.num_blocks * GROUPS_IN_BLOCK, keys.num_columns
-    masses, pooled_masses = (mean_q.new_empty(shape, dtype=torch.float32) for _ in range(2))
+def block_masses(blocks: Blocks, scale: float) -> tuple[Tensor, Tensor]:
+    grid, sizes, tile = _launch(blocks, _MASSES if blocks.tokens.tile_scales is None else _INT8_MASSES)
+    means, log2_counts = blocks.groups
+    batch, num_heads, num_groups, head_dim = means.q.shape
+    shape = batch, num_heads, blocks.num_blocks * GROUPS_IN_BLOCK, blocks.num_columns
+    masses, pooled_masses = (log2_counts.new_empty(shape) for _ in range(2))
     _masses_kernel[grid](
-        token_descriptor(mean_q, tile["QUERIES"]), token_descriptor(keys.k, keys.block_size), keys.key_mask,
-        keys.num_keys, masses, *sizes, scale, **tile,
+        token_descriptor(means.q, tile["QUERIES"]), token_descriptor(blocks.tokens.k, blocks.block_size),
+        means.query_scales, blocks.tokens.tile_scales, blocks.key_mask, blocks.num_keys, masses, *sizes, scale, **tile,
     )  # fmt: skip
     _pooled_masses_kernel[num_groups // KEYS, num_groups // KEYS, grid[2]](
-        mean_q, keys.pooled_k, keys.log2_counts, pooled_masses, *sizes[:3], num_groups, scale, HEAD_DIM=head_dim
-    )
+        means.q, means.k, means.query_scales, means.tile_scales, log2_counts, pooled_masses, *sizes[:4], scale,
+        HEAD_DIM=head_dim,
+    )  # fmt: skip
     return masses, pooled_masses
 
 
@@ -154,24 +180,38 @@ def _denominators_kernel(masses, pooled_masses, bits, denominators, num_heads, n
 
 
 @triton.jit
-def _add_tile(out, queries, k, v, batch, head, start, scale, shifts, factors, key_biases):
-    logits = tl.dot(queries, _tokens(k, batch, head, start).T) * scale - shifts
-    weights = tl.exp2(logits if key_biases is None else logits + key_biases) * factors
-    return tl.dot(weights.to(queries.dtype), _tokens(v, batch, head, start), out)
+def _add_tile(out, queries, source, batch, head, start, scale, shifts, factors, key_biases):
+    k, v, tile_scales = source
+    logits, logit_scale = key_products(queries, k, tile_scales, batch, head, start, scale)
+    if key_biases is not None:
+        logits, logit_scale = logits * logit_scale + key_biases, 1.0
+    if v.dtype.is_fp8():
+        reference = tl.maximum(tl.max(logits, 1, keep_dims=True) * logit_scale, _NO_LOGIT) - FP8_HEADROOM
+        weights = tl.exp2(logits * logit_scale - reference)
+        sums, value_scale = fp8_value_products(weights, v, tile_scales, batch, head, start)
+        out = tl.fma(sums, tl.exp2(reference - shifts) * factors * value_scale, out)
+    else:
+        weights = tl.exp2(logits * logit_scale - shifts) * factors
+        out = tl.dot(weights.to(v.dtype), load_tile(v, batch, head, start), out)
+    return out
 
 
 @with_fast_launch
 @triton.jit(do_not_specialize=_SIZES)
 def _corrections_kernel(
-    mean_q, k, v, pooled_k, pooled_v, log2_counts, key_mask, num_keys, bits, denominators, partials, num_groups,
-    num_heads, num_blocks, num_columns, seq_len, masked, scale,
+    mean_q, k, v, pooled_k, pooled_v, query_scales, tile_scales, pooled_scales, log2_counts, key_mask, num_keys, bits,
+    denominators, partials, num_groups, num_heads, num_blocks, num_columns, seq_len, masked, scale,
     BLOCK: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """One product with the values gives the difference of the two outputs, from the difference of their weights."""
     first, split, splits = tl.program_id(0) * QUERIES, tl.program_id(1), tl.num_programs(1)
     batch, head = tl.program_id(2) // num_heads, tl.program_id(2) % num_heads
     masked_keys, num_queries = key_range(num_keys, masked, seq_len)[0], num_blocks * _GROUPS
-    query, queries = first + tl.arange(0, QUERIES)[:, None], _tokens(mean_q, batch, head, first)
+    query, queries = first + tl.arange(0, QUERIES)[:, None], load_tile(mean_q, batch, head, first)
+    if tile_scales is not None:
+        scale *= scale_of_queries(query_scales, tl.program_id(2), query, num_groups)
+        tile_scales = scales_of_head(tile_scales, tl.program_id(2), seq_len)
+        pooled_scales = scales_of_head(pooled_scales, tl.program_id(2), num_groups)
     clamped = tl.minimum(query, num_queries - 1)
     denominators += 2 * (tl.program_id(2).to(tl.int64) * num_queries + clamped)
     dense, hybrid = tl.load(denominators), tl.load(denominators + 1)
@@ -186,7 +226,7 @@ def _corrections_kernel(
     for step in range(split, whole_steps, splits):
         keeps = is_kept(row_bits, step // TILES, True) != 0
         shifts, factors = tl.where(keeps, kept_shift, dense), tl.where(keeps, kept_factor, _WEIGHT_SCALE)
-        out = _add_tile(out, queries, k, v, batch, head, step * KEYS, scale, shifts, factors, None)
+        out = _add_tile(out, queries, (k, v, tile_scales), batch, head, step * KEYS, scale, shifts, factors, None)
     sizes = num_blocks, seq_len, masked, masked_keys
     for step in tl.range(whole_steps + splits - 1 - split, num_columns * TILES, splits, num_stages=1):
         column = step // TILES
@@ -194,14 +234,15 @@ def _corrections_kernel(
         keeps = (is_kept(row_bits, column, column < num_blocks) != 0) | (column >= num_blocks)
         shifts, factors = tl.where(keeps, kept_shift, dense), tl.where(keeps, kept_factor, _WEIGHT_SCALE)
         biases = tl.where(is_key, 0.0, float("-inf"))[None, :]
-        out = _add_tile(out, queries, k, v, batch, head, start, scale, shifts, factors, biases)
+        out = _add_tile(out, queries, (k, v, tile_scales), batch, head, start, scale, shifts, factors, biases)
     for first_group in tl.range(split * KEYS, num_groups, splits * KEYS, num_stages=1):
         group = first_group + tl.arange(0, KEYS)[None, :]
         log2 = tl.load(log2_counts + batch * num_groups + group, group < num_groups, other=float("-inf"))
         pooled_biases = tl.where(_kept_groups(row_bits, first_group, num_blocks, KEYS), float("-inf"), log2)
         out = _add_tile(
-            out, queries, pooled_k, pooled_v, batch, head, first_group, scale, hybrid, -_WEIGHT_SCALE, pooled_biases
-        )
+            out, queries, (pooled_k, pooled_v, pooled_scales), batch, head, first_group, scale, hybrid, -_WEIGHT_SCALE,
+            pooled_biases,
+        )  # fmt: skip
 
     place = (split * tl.num_programs(2) + tl.program_id(2)).to(tl.int64) * num_queries + query
     tl.store(partials + place * out.shape[1] + tl.arange(0, out.shape[1]), out / _WEIGHT_SCALE, query < num_queries)
@@ -216,13 +257,16 @@ def _kept_groups(row_bits, first_group, num_blocks, KEYS: tl.constexpr):
     return word >> tl.arange(0, KEYS)[None, :] // _GROUPS & 1 != 0
 
 
-def corrections(mean_q: Tensor, keys: Keys, bits: Tensor, masses: tuple[Tensor, Tensor], scale: float) -> Tensor:
-    (grid, sizes, tile), shape = _launch(mean_q, keys, _CORRECTIONS), masses[0].shape[:3]
-    denominators, partials = masses[0].new_empty(*shape, 2), mean_q.new_empty(grid[1], *shape, mean_q.shape[3])
-    _denominators_kernel[keys.num_blocks, grid[2]](*masses, bits, denominators, *sizes[:3], num_warps=2)
+def corrections(blocks: Blocks, bits: Tensor, masses: tuple[Tensor, Tensor], scale: float) -> Tensor:
+    tokens, (means, log2_counts), shape = blocks.tokens, blocks.groups, masses[0].shape[:3]
+    grid, sizes, tile = _launch(blocks, _FP8_CORRECTIONS if tokens.has_fp8_values else _CORRECTIONS)
+    tile["KEYS"] = min(tile["KEYS"], blocks.block_size)
+    denominators = log2_counts.new_empty(*shape, 2)
+    partials = log2_counts.new_empty(grid[1], *shape, means.q.shape[3], dtype=tokens.dtype)
+    _denominators_kernel[blocks.num_blocks, grid[2]](*masses, bits, denominators, *sizes[1:4], num_warps=2)
     _corrections_kernel[grid](
-        token_descriptor(mean_q, tile["QUERIES"]), *(token_descriptor(x, tile["KEYS"]) for x in keys[:4]),
-        keys.log2_counts, keys.key_mask, keys.num_keys, bits, denominators, partials, mean_q.shape[2], *sizes, scale,
-        **tile,
+        token_descriptor(means.q, tile["QUERIES"]), *key_descriptors(tokens, tile["KEYS"]),
+        *key_descriptors(means, tile["KEYS"]), means.query_scales, tokens.tile_scales, means.tile_scales, log2_counts,
+        blocks.key_mask, blocks.num_keys, bits, denominators, partials, *sizes, scale, **tile,
     )  # fmt: skip
     return partials.sum(0)

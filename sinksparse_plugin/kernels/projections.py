@@ -1,7 +1,7 @@
 """All that lies between a layer's projections and its attention: the norms, RoPE, the order and the pooling.
 
-Bound by memory: it reads and writes each tensor once. A program takes one group's tokens of the queries, the keys or
-the values, head by head, so that it loads their angles once. A norm over all heads reads them twice, from the cache.
+Bound by memory: it reads and writes each tensor once. A program takes one group's tokens head by head, so that it
+loads their angles once. A norm over all heads reads them twice, from the cache.
 """
 
 import torch
@@ -9,24 +9,27 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sparseattn_core.block_sparse.kernels.pooling import Pooled, count_groups
+from sparseattn_core.block_sparse.kernels.operands import Groups, Operands, in_memory_of
+from sparseattn_core.block_sparse.kernels.pooling import count_groups, empty_groups
 from sparseattn_core.jit import cdiv, with_fast_launch
 
 POOLED_SIZES = (16, 32, 64)  # A group of another size is no good tile, and is left to the pooling kernel.
 _LAUNCH = {"num_warps": 4}
 
 
-@triton.jit
-def _prepare(
-    x, strides, weight, cos, sin, angle_strides, order, out, pooled, num_heads, seq_len, masked, groups, eps,
-    HEAD_DIM: tl.constexpr, TILE: tl.constexpr, ALL_HEADS: tl.constexpr,
+@with_fast_launch
+@triton.jit(do_not_specialize=["seq_len", "masked"])
+def _projection_kernel(
+    x, strides, weight, cos, sin, angle_strides, order, out, out_strides, pooled, log2_counts, num_heads, seq_len,
+    masked, groups, eps, HEAD_DIM: tl.constexpr, TILE: tl.constexpr, ALL_HEADS: tl.constexpr,
 ):  # fmt: skip
-    group, batch, coordinate = tl.program_id(0), tl.program_id(2).to(tl.int64), tl.arange(0, HEAD_DIM)
+    group, batch, coordinate = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.arange(0, HEAD_DIM)
     position = group * TILE + tl.arange(0, TILE)[:, None]
     source = tl.minimum(position, seq_len - 1).to(tl.int64)
     if order is not None:
         source = tl.load(order + source).to(tl.int64)
     x += batch * strides[0] + source * strides[1] + coordinate[None, :]
+    out += batch * out_strides[0] + position.to(tl.int64) * out_strides[2] + coordinate[None, :]
     if cos is not None:
         angles = batch * angle_strides[0] + source * angle_strides[1] + tl.arange(0, HEAD_DIM // 2) * angle_strides[2]
         cosines, sines = tl.load(cos + angles).to(tl.float32), tl.load(sin + angles).to(tl.float32)
@@ -55,8 +58,7 @@ def _prepare(
             real, imaginary = vectors.reshape(TILE, HEAD_DIM // 2, 2).split()
             rotated = tl.join(real * cosines - imaginary * sines, real * sines + imaginary * cosines)
             vectors = rotated.reshape(TILE, HEAD_DIM)
-        places = ((batch * num_heads + head) * seq_len + position) * HEAD_DIM + coordinate[None, :]
-        tl.store(out + places, vectors, position < seq_len)
+        tl.store(out + tl.cast(head, tl.int64) * out_strides[1], vectors, position < seq_len)
         if pooled is not None:
             count = tl.minimum(tl.maximum(masked - group * TILE, 1), TILE)
             mean = tl.sum(tl.where(position < masked, vectors, 0.0), 0) / count
@@ -64,37 +66,10 @@ def _prepare(
             tl.store(
                 pooled + (batch * num_heads + head) * groups * HEAD_DIM + in_head, mean, in_head < groups * HEAD_DIM
             )
-
-
-@with_fast_launch
-@triton.jit(do_not_specialize=["seq_len", "masked"])
-def _projections_kernel(
-    q, k, v, q_strides, k_strides, v_strides, q_weight, k_weight, cos, sin, angle_strides, order,
-    out_q, out_k, out_v, mean_q, pooled_k, pooled_v, log2_counts, num_heads, seq_len, masked, groups, eps,
-    HEAD_DIM: tl.constexpr, TILE: tl.constexpr, ALL_HEADS: tl.constexpr,
-):  # fmt: skip
-    if tl.program_id(1) == 0:
-        _prepare(
-            k, k_strides, k_weight, cos, sin, angle_strides, order, out_k, pooled_k, num_heads, seq_len, masked,
-            groups, eps,
-            HEAD_DIM, TILE, ALL_HEADS,
-        )  # fmt: skip
-    elif tl.program_id(1) == 1:
-        _prepare(
-            q, q_strides, q_weight, cos, sin, angle_strides, order, out_q, mean_q, num_heads, seq_len, masked, groups,
-            eps,
-            HEAD_DIM, TILE, ALL_HEADS,
-        )  # fmt: skip
-    else:
-        _prepare(
-            v, v_strides, None, None, None, angle_strides, order, out_v, pooled_v, num_heads, seq_len, masked, groups,
-            eps,
-            HEAD_DIM, TILE, ALL_HEADS,
-        )  # fmt: skip
-        if log2_counts is not None:
-            count = tl.minimum(masked - tl.program_id(0) * TILE, TILE).to(tl.float32)
-            log2 = tl.where(count > 0, tl.log2(tl.maximum(count, 1.0)), float("-inf"))
-            tl.store(log2_counts + tl.program_id(2) * groups + tl.program_id(0), log2, tl.program_id(0) < groups)
+    if log2_counts is not None:
+        members = tl.minimum(masked - group * TILE, TILE).to(tl.float32)
+        log2 = tl.where(members > 0, tl.log2(tl.maximum(members, 1.0)), float("-inf"))
+        tl.store(log2_counts + batch * groups + group, log2, group < groups)
 
 
 def prepare(
@@ -106,15 +81,17 @@ def prepare(
     q_weight: Tensor | None,
     k_weight: Tensor | None,
     eps: float,
+    is_disposable: bool,
     order: Tensor | None,
     masked: int,
     group_size: int | None,
     pools_queries: bool,
-) -> tuple[Tensor, Tensor, Tensor, Pooled | None, Tensor | None]:
+) -> tuple[Operands, Groups | None]:
     """Queries, keys and values (batch, heads, tokens, head dim), and the first `masked` tokens' groups if asked:
     the pooled keys and values, and the mean queries.
 
-    The first eight arguments are the fields of `Projections`.
+    The first nine arguments are the fields of `Projections`. With no order and no groups, the values stay where they
+    are, and so do disposable queries and keys. Otherwise all three are contiguous, and none is in the memory of `v`.
     """
     batch, seq_len, num_heads, head_dim = v.shape
     q, k, v = (x if x.stride()[2:] == (head_dim, 1) else x.contiguous() for x in (q, k, v))
@@ -122,16 +99,28 @@ def prepare(
         cos, sin = cos.expand(batch, -1, -1), sin.expand(batch, -1, -1)
         if cos.stride() != sin.stride():
             cos, sin = cos.contiguous(), sin.contiguous()
-    out_q, out_k, out_v = (v.new_empty(batch, num_heads, seq_len, head_dim) for _ in range(3))
+    shape, in_place = (batch, num_heads, seq_len, head_dim), order is None and not group_size
+    if in_place:
+        outputs = [(x if is_disposable else v.new_empty(x.shape)).transpose(1, 2) for x in (q, k)]
+        outputs.append(v.transpose(1, 2))
+    else:  # Each goes where the one before came from.
+        outputs = [
+            v.new_empty(shape),
+            *(in_memory_of(x, shape) if is_disposable else v.new_empty(shape) for x in (q, k)),
+        ]
     tile, groups = group_size or 32, count_groups(masked, group_size) if group_size else 0
-    pooled = Pooled.empty(out_k, groups) if groups else None
-    mean_q = torch.empty_like(pooled.keys) if pooled and pools_queries else None
-    spans_heads = q_weight is not None and len(q_weight) > head_dim
+    pooled = empty_groups(outputs[1], groups, pools_queries) if groups else None
+    means, log2_counts = pooled or ((None,) * 3, None)
+    work = [
+        (q, q_weight, cos, sin, means[0] if pools_queries else None, None),
+        (k, k_weight, cos, sin, means[1], None),
+        (v, None, None, None, means[2], log2_counts),
+    ]
     with torch.cuda.device_of(v):
-        _projections_kernel[max(cdiv(seq_len, tile), groups), 3, batch](
-            q, k, v, q.stride()[:2], k.stride()[:2], v.stride()[:2], q_weight, k_weight,
-            cos, sin, None if cos is None else cos.stride(), order, out_q, out_k, out_v, mean_q, *pooled or (None,) * 3,
-            num_heads, seq_len, masked, groups, eps,
-            HEAD_DIM=head_dim, TILE=tile, ALL_HEADS=spans_heads, **_LAUNCH,
-        )  # fmt: skip
-    return out_q, out_k, out_v, pooled, mean_q
+        for (x, weight, x_cos, x_sin, *results), out in zip(work[: 3 - in_place], outputs, strict=False):
+            _projection_kernel[max(cdiv(seq_len, tile), groups), batch](
+                x, x.stride()[:2], weight, x_cos, x_sin, None if x_cos is None else x_cos.stride(), order, out,
+                out.stride()[:3], *results, num_heads, seq_len, masked, groups, eps,
+                HEAD_DIM=head_dim, TILE=tile, ALL_HEADS=weight is not None and len(weight) > head_dim, **_LAUNCH,
+            )  # fmt: skip
+    return Operands(*outputs), pooled

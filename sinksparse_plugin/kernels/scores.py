@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sinksparse_plugin.kernels import constants
-from sinksparse_plugin.kernels.keys import Keys
+from sinksparse_plugin.kernels.blocks import Blocks
 from sinksparse_plugin.kernels.mean_queries import row_denominators
 from sparseattn_core.block_sparse.kernels.block_lists import key_range
 from sparseattn_core.block_sparse.kernels.constants import GROUPS_IN_BLOCK
@@ -61,14 +61,14 @@ def _score_kernel(
 
 
 def score_blocks(
-    masses: tuple[Tensor, Tensor], spreads: Tensor, variances: Tensor, keys: Keys, num_rows: int
+    masses: tuple[Tensor, Tensor], spreads: Tensor, variances: Tensor, blocks: Blocks, num_rows: int
 ) -> tuple[Tensor, Tensor]:
-    (num_heads, num_groups), num_blocks = spreads.shape, keys.num_blocks
+    (num_heads, num_groups), num_blocks = spreads.shape, blocks.num_blocks
     scores = spreads.new_empty(num_heads, num_blocks, num_blocks)
     references = spreads.new_empty(num_heads, num_blocks, dtype=torch.int32)
     _score_kernel[num_blocks, num_heads](
-        *masses, spreads, variances, keys.num_keys, scores, references, num_groups, num_rows, num_blocks,
-        keys.num_columns, keys.masked, BLOCK=keys.block_size, num_warps=2,
+        *masses, spreads, variances, blocks.num_keys, scores, references, num_groups, num_rows, num_blocks,
+        blocks.num_columns, blocks.masked, BLOCK=blocks.block_size, num_warps=2,
     )  # fmt: skip
     return scores, references
 

@@ -1,7 +1,8 @@
 """The kernels that stand in for `selection/reference.py`, under the same names."""
 
 from sinksparse_plugin.kernels.features import token_features as token_features
-from sinksparse_plugin.kernels.groups import gather_groups as gather_groups
+from sinksparse_plugin.kernels.groups import gather_tokens as gather_tokens
+from sinksparse_plugin.kernels.groups import pool_groups as pool_groups
 from sinksparse_plugin.kernels.mean_queries import block_masses as block_masses
 from sinksparse_plugin.kernels.mean_queries import corrections as corrections
 from sinksparse_plugin.kernels.regrouping import halve as halve

@@ -69,7 +69,7 @@ class Addition(Schema):
 
 class MasksHeader(Header):
     kind = "masks"
-    format_version = 2
+    format_version = 3
 
     settings: Settings
     provenance: Provenance

@@ -9,15 +9,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sinksparse_plugin.kernels.keys import Keys
+from sinksparse_plugin.kernels.blocks import Blocks
 from sinksparse_plugin.selection.regrouping import regroup
 from sinksparse_plugin.selection.steps import steps_for
 from sparseattn_core.backends import Backend, choose_backend
-from sparseattn_core.block_sparse.attention import attend
+from sparseattn_core.block_sparse.attention import attend_operands
+from sparseattn_core.block_sparse.auto_precision import with_precision_chosen
 from sparseattn_core.block_sparse.block_mask import BlockMask
 from sparseattn_core.block_sparse.blocks import count_blocks, needs_gradients, unsupported_block_reason
 from sparseattn_core.block_sparse.kernels.constants import GROUPS_IN_BLOCK
-from sparseattn_core.block_sparse.pattern import Pattern
+from sparseattn_core.block_sparse.pattern import Pattern, Precision
 from sparseattn_core.errors import InputError
 from sparseattn_core.precision import product_dtype
 from sparseattn_core.schema import require_share
@@ -36,6 +37,7 @@ def sparse_attention(
     scale: float | None = None,
     key_mask: Tensor | None = None,
     block_size: int = BLOCK_SIZE,
+    precision: Precision = "auto",
     backend: Backend = "auto",
 ) -> Tensor:
     """In place of `scaled_dot_product_attention` with no causal mask. It keeps no state.
@@ -48,10 +50,11 @@ def sparse_attention(
         scale: Of the logits. By default it is 1/√(head dim).
         key_mask: bool (batch, keys). False marks padding.
         block_size: A power of two. The kernels take 64 and 128.
+        precision: Of the two products. "auto" takes 8 bits on a card where they are faster, up to a density of 0.3.
     """
     q, k, v = (x.to(product_dtype(x.device, x.dtype)) for x in (q, k, v))
     is_opaque = torch.compiler.is_compiling() and not needs_gradients(q, k, v)
-    arguments = q, k, v, density, scale, key_mask, block_size, backend
+    arguments = q, k, v, density, scale, key_mask, block_size, precision, backend
     return (_operator if is_opaque else _sparse_attention)(*arguments).transpose(1, 2)
 
 
@@ -63,11 +66,12 @@ def _sparse_attention(
     scale: float | None,
     key_mask: Tensor | None,
     block_size: int,
+    precision: str,
     backend: str,
 ) -> Tensor:
     _check_inputs(q, k, v, key_mask)
     require_share("density", density)
-    pattern = selection_pattern(block_size)
+    pattern = selection_pattern(block_size, precision)
     chosen, _ = choose_backend(cast(Backend, backend), q, k, v, unsupported_reason=unsupported_block_reason(block_size))
     key_mask = None if key_mask is None else key_mask.to(q.device)
     if k.shape[1] != q.shape[1]:
@@ -77,6 +81,7 @@ def _sparse_attention(
         if mask is not None:  # Padding may hold anything, even NaN.
             k, v = k.where(mask.mT, 0), v.where(mask.mT, 0)
         return F.scaled_dot_product_attention(q, k, v, mask, scale=scale).transpose(1, 2).contiguous()
+    pattern = with_precision_chosen(pattern, q, chosen, density)
     return attend_selected(q, k, v, density, pattern, 0, key_mask, chosen, scale).contiguous()
 
 
@@ -108,11 +113,11 @@ def can_select_with(block_size: int) -> bool:
 
 
 @functools.lru_cache(typed=True)
-def selection_pattern(block_size: int, int8_qk: bool = False) -> Pattern:
+def selection_pattern(block_size: int, precision: str = "auto", int8_qk: bool = False) -> Pattern:
     if not can_select_with(block_size):
         raise InputError(f"block_size must be a power of two from {GROUPS_IN_BLOCK} to 65,536, not {block_size!r}.")
-    group_size = block_size // GROUPS_IN_BLOCK
-    return Pattern(block_size=block_size, group_size=group_size, compensation="disjoint", int8_qk=int8_qk)
+    values = {"block_size": block_size, "group_size": block_size // GROUPS_IN_BLOCK, "compensation": "disjoint"}
+    return Pattern.parse(values | {"precision": precision, "int8_qk": int8_qk}, "The options")
 
 
 def attend_selected(
@@ -126,19 +131,24 @@ def attend_selected(
     backend: Backend,
     scale: float | None = None,
     gather_heads: GatherHeads | None = None,
+    overwrites: bool = False,
 ) -> Tensor:
     """On checked inputs: (batch, queries, heads, head dim). With exact tokens, `key_mask` covers only those.
 
     Samples go one at a time, since a batched product may round differently, and the sorting would magnify that.
+    With `overwrites` the kernels work in the memory of q, k and v, which are transposes of contiguous (batch, tokens,
+    heads, head dim), and leave the result in that of v.
     """
     masks, scale = [None] * len(q) if key_mask is None else key_mask, q.shape[3] ** -0.5 if scale is None else scale
     if scale <= 0:  # The kernels take the largest product for the largest logit.
         q, scale = (-q, -scale) if scale else (0 * q, 1.0)
     with torch.cuda.device_of(q), torch.autocast(q.device.type, enabled=False):
         outputs = [
-            _attend_sample(*sample, density, pattern, exact_tokens, backend, scale, gather_heads)
+            _attend_sample(*sample, density, pattern, exact_tokens, backend, scale, gather_heads, overwrites)
             for sample in zip(q, k, v, masks, strict=True)
         ]
+    if overwrites:
+        return v.transpose(1, 2)
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
 
@@ -153,6 +163,7 @@ def _attend_sample(
     backend: Backend,
     scale: float,
     gather_heads: GatherHeads | None,
+    overwrites: bool,
 ) -> Tensor:
     if backend == "triton":
         from sparseattn_core.block_sparse.kernels.tiles import aligned
@@ -173,30 +184,32 @@ def _attend_sample(
     # 1. Regroup by content.
     with torch.no_grad():
         q_order, k_order, features, units = regroup(q[:, :masked], k[:, :masked], valid_mask, block_size, steps)
-        spreads = steps.gather_groups(features, q_order, masked, pattern.group_size, copies=False)[2] * units[:, None]
+        spreads = steps.pool_groups(features, q_order, masked, pattern.group_size)[1] * units[:, None]
         del features
     if exact_tokens:
         q_order, k_order = _with_exact(q_order, exact_tokens, None), _with_exact(k_order, exact_tokens, key_mask)
     key_mask = None if key_mask is None else key_mask[None].contiguous()
-    q, mean_q, _, _ = steps.gather_groups(q, q_order, masked, pattern.group_size)
-    k, pooled_k, _, log2_counts = steps.gather_groups(k, k_order, masked, pattern.group_size)
-    v, pooled_v, variances, _ = steps.gather_groups(v, k_order, masked, pattern.group_size)
-    keys = Keys(k, v, pooled_k, pooled_v, log2_counts, block_size, exact_tokens, key_mask, num_keys)
+    options = pattern.group_size, pattern.rounds_keys, pattern.rounds_values, overwrites
+    tokens, groups, variances = steps.gather_tokens(q, k, v, q_order, k_order, masked, *options)
+    blocks = Blocks(tokens, groups, block_size, exact_tokens, key_mask, num_keys)
 
     # 2. Score the blocks with each group's mean query, and keep the best.
     with torch.no_grad():
         masses, num_rows = (
-            steps.block_masses(mean_q, keys, log2_scale),
+            steps.block_masses(blocks, log2_scale),
             count_blocks(num_queries - exact_tokens, block_size),
         )
-        scores, references = steps.score_blocks(masses, spreads, variances, keys, num_rows)
+        scores, references = steps.score_blocks(masses, spreads, variances, blocks, num_rows)
         scores, local_heads = gather_heads(scores) if gather_heads else (scores, slice(None))
         mask = BlockMask(steps.keep_best(scores, density)[:, local_heads], references, num_keys)
 
     # 3. Attend, and correct by what that makes of the mean queries.
-    corrections = steps.corrections(mean_q, keys, mask.bits, masses, log2_scale)
+    corrections = steps.corrections(blocks, mask.bits, masses, log2_scale)
     del masses, scores  # The result can take their memory.
-    out = attend(q, k, v, mask, pattern, exact_tokens, key_mask, backend, q_order, keys[2:5], scale, corrections)
+    out = v.transpose(0, 1)[None] if overwrites else None
+    out = attend_operands(
+        tokens, groups, mask, pattern, exact_tokens, key_mask, backend, q_order, corrections, scale, out
+    )
     return out[:, :num_queries]
 
 

@@ -32,8 +32,8 @@ def regroup(q: Tensor, k: Tensor, valid_mask: Tensor | None, block_size: int, st
     sample_len = min(max((1 << length.bit_length()) // 4, _TOKENS_IN_ANCHOR), _MAX_SAMPLE)
     sample = samples[:, :sample_len].repeat_interleave(num_heads, 0)
     sample = steps.halve(features, sample, _MAX_SAMPLE, _TOKENS_IN_ANCHOR)
-    anchors = steps.gather_groups(features, sample, sample_len, _TOKENS_IN_ANCHOR, copies=False)[1]
-    labels = steps.nearest_anchors(features, anchors[0, :, : sample_len // _TOKENS_IN_ANCHOR])
+    anchors = steps.pool_groups(features, sample, sample_len, _TOKENS_IN_ANCHOR)[0]
+    labels = steps.nearest_anchors(features, anchors[:, : sample_len // _TOKENS_IN_ANCHOR])
     if valid_mask is None:
         order = labels.argsort(stable=True).int()
     else:

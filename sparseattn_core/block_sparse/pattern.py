@@ -1,4 +1,4 @@
-"""How hybrid attention treats the keys that a mask leaves out."""
+"""How hybrid attention treats the keys that a mask leaves out, and in how many bits it multiplies."""
 
 from typing import Annotated, Literal, Self
 
@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from sparseattn_core.schema import Schema
 
 Compensation = Literal["paper", "disjoint", "none"]
+Precision = Literal["auto", "16bit", "8bit"]
 _Size = Annotated[int, Field(gt=0, le=2**16)]
 
 
@@ -16,7 +17,21 @@ class Pattern(Schema):
     block_size: _Size
     group_size: _Size
     compensation: Compensation
-    int8_qk: bool = False  # Queries and keys are multiplied in 8 bits.
+    int8_qk: bool = False  # Queries and keys are multiplied in 8 bits. "auto" then leaves the values in 16.
+    precision: Precision = "16bit"  # Of both products. Files that lack it were used in 16 bits.
+
+    @property
+    def rounds_keys(self) -> bool:
+        return self.int8_qk or self.rounds_values
+
+    @property
+    def rounds_values(self) -> bool:
+        return self.precision == "8bit"
+
+    @property
+    def bits(self) -> str:
+        """In words."""
+        return "int8 QK, FP8 PV" if self.rounds_values else "int8 QK" if self.int8_qk else "16 bits"
 
     @model_validator(mode="after")
     def _groups_lie_within_blocks(self) -> Self:

@@ -5,6 +5,7 @@ then the masked tokens. Each has a logit bias. A query block gathers its blocks 
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -12,9 +13,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from sparseattn_core.block_sparse.blocks import count_blocks, needs_gradients, split_blocks, valid_tokens
-from sparseattn_core.block_sparse.kernels.constants import KEY_TILE
 from sparseattn_core.block_sparse.pattern import Pattern
-from sparseattn_core.block_sparse.quantisation import rounded, without_padding
+from sparseattn_core.block_sparse.quantisation import centre_of, rounded_keys, rounded_queries, rounded_values
 from sparseattn_core.devices import chunk_rows
 from sparseattn_core.precision import wide_dtype
 
@@ -27,24 +27,32 @@ def pool_torch(x: Tensor, valid_mask: Tensor, group_size: int) -> tuple[Tensor, 
     return (sums / counts.clamp(min=1)[:, None, :, None]).to(x.dtype), counts.log().to(x.dtype)
 
 
-def _as_multiplied(k: Tensor, pattern: Pattern) -> Tensor:
-    return rounded(k, KEY_TILE) if pattern.int8_qk else k
+def _rounding(k: Tensor, v: Tensor, valid_mask: Tensor, pattern: Pattern) -> Callable[..., tuple[Tensor, Tensor]]:
+    """From these keys and values, or their groups, to what is multiplied."""
+
+    def multiplied(keys: Tensor, values: Tensor, is_valid: Tensor) -> tuple[Tensor, Tensor]:
+        return (
+            rounded_keys(keys, is_valid, centre_of(k, valid_mask)) if pattern.rounds_keys else keys,
+            rounded_values(values, is_valid, centre_of(v, valid_mask)) if pattern.rounds_values else values,
+        )
+
+    return multiplied
 
 
 def _tables(k: Tensor, v: Tensor, valid_mask: Tensor, pattern: Pattern, masked: int) -> tuple[Tensor, Tensor, Tensor]:
     """Keys and values (batch, heads, blocks, block size, head dim), and their bias (batch, blocks, block size)."""
-    bias = valid_mask.to(k.dtype).log()
+    bias, multiplied = valid_mask.to(k.dtype).log(), _rounding(k, v, valid_mask, pattern)
     # The paper pools every token, so each counts twice. An exact token is a group of its own.
     doubling = math.log(2) if pattern.compensation == "paper" else 0.0
-    exact_k = _as_multiplied(k, pattern)
+    exact_k, exact_v = multiplied(k, v, valid_mask)
     parts = [
-        (exact_k[:, :, masked:], v[:, :, masked:], bias[:, masked:] + doubling),
-        (exact_k[:, :, :masked], v[:, :, :masked], bias[:, :masked]),
+        (exact_k[:, :, masked:], exact_v[:, :, masked:], bias[:, masked:] + doubling),
+        (exact_k[:, :, :masked], exact_v[:, :, :masked], bias[:, :masked]),
     ]
     if pattern.compensation != "none":
         pooled_k, log_counts = pool_torch(k[:, :, :masked], valid_mask[:, :masked], pattern.group_size)
         pooled_v, _ = pool_torch(v[:, :, :masked], valid_mask[:, :masked], pattern.group_size)
-        parts.insert(0, (_as_multiplied(pooled_k, pattern), pooled_v, log_counts))
+        parts.insert(0, (*multiplied(pooled_k, pooled_v, log_counts >= 0), log_counts))
     keys, values, biases = zip(*parts, strict=True)
     return (
         torch.cat([split_blocks(x, pattern.block_size, -2) for x in keys], dim=2),
@@ -58,10 +66,7 @@ def hybrid_attention_torch(
 ) -> Tensor:
     batch, num_heads, seq_len, head_dim = q.shape
     block_size, masked, blocks = pattern.block_size, seq_len - exact_tokens, mask.shape[-1]
-    valid_mask = valid_tokens(k, key_mask)
-    if pattern.int8_qk:
-        k, centre = without_padding(k, key_mask)
-        q, k = rounded(q, 1), (k - centre).to(k.dtype)
+    q, valid_mask = rounded_queries(q) if pattern.rounds_keys else q, valid_tokens(k, key_mask)
     keys, values, biases = _tables(k, v, valid_mask, pattern, masked)
     table_blocks = keys.shape[2]
     keys, values = keys.flatten(0, 2), values.flatten(0, 2)
@@ -94,8 +99,7 @@ def hybrid_attention_torch(
         start += len(rows)
     out = torch.cat(chunks)[order.argsort()].view(batch, num_heads, -1, head_dim)[:, :, :masked]
     if exact_tokens:
-        exact_out = F.scaled_dot_product_attention(
-            q[:, :, masked:], _as_multiplied(k, pattern), v, valid_mask[:, None, None]
-        )
+        all_k, all_v = _rounding(k, v, valid_mask, pattern)(k, v, valid_mask)
+        exact_out = F.scaled_dot_product_attention(q[:, :, masked:], all_k, all_v, valid_mask[:, None, None])
         out = torch.cat([out, exact_out], dim=2)
     return out

@@ -12,6 +12,12 @@ from sparseattn_core.block_sparse.pattern import Pattern
 from tests.ahead_of_time import SHARED_BYTES, compiled_kernels, kernels_defined_in
 
 pytest.importorskip("triton")
+WIDEST_PRODUCTS = {90: "wgmma", 100: "tcgen05"}
+_WITH_VALUES = "attention_kernel", "corrections_kernel"
+_WITH_PRODUCTS = (
+    *_WITH_VALUES,
+    *(f"{x}_kernel" for x in ("mass", "error", "masses", "anchors", "features", "sample", "halve", "int8")),
+)
 
 
 def launch_all(capability):
@@ -28,17 +34,18 @@ def launch_all(capability):
         return [0.0]
 
     with (
-        mock.patch.object(tiles, "is_hopper", return_value=capability == 90),
+        mock.patch.object(tiles, "_capability", return_value=divmod(capability, 10)),
         mock.patch.object(attention, "hopper_kernel_works", return_value=capability == 90),
         mock.patch.object(type(attention._tuned_kernel), "_bench", every_tile),
         mock.patch.object(attention._tuned_kernel, "cache_results", False),
     ):
         attend_projections(given, torch.arange(1000).int(), mask, pattern, 40, valid_mask[:, -40:], "triton", True)
-        others = pattern.model_copy(update={"compensation": "paper", "int8_qk": True})
-        attend(*[q.half()] * 3, mask, others, 0, valid_mask, "triton")
+        int8, fp8 = (pattern.model_copy(update=x) for x in ({"int8_qk": True}, {"precision": "8bit"}))
+        attend(*[q.half()] * 3, mask, fp8.model_copy(update={"compensation": "paper"}), 0, valid_mask, "triton")
         with mock.patch("torch.Tensor.new_empty", torch.Tensor.new_zeros):  # No kernel runs to fill them.
-            attend_selected(q, q, q, 0.3, pattern, 40, valid_mask[:, -40:], "triton")
-            attend_selected(q, q, q, 0.3, pattern, 0, valid_mask, "triton")
+            attend_selected(q, q, q, 0.3, fp8, 40, valid_mask[:, -40:], "triton")
+            if capability == 90:  # The only card that has FP8, and is faster without it.
+                attend_selected(q, q, q, 0.3, int8, 0, valid_mask, "triton")
     padding.is_product(valid_mask[:, None].repeat(1, 1000, 1), valid_mask, valid_mask)
     mass.block_sums_triton(q, q, valid_mask, 128, 1000)
     error.block_error_triton(q[:, :, :128], q, q, torch.empty(1, 128), valid_mask, 1000, 128, 32, True, 4.0)
@@ -47,24 +54,13 @@ def launch_all(capability):
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_the_kernels_compile_use_tensor_cores_and_fit_shared_memory_at_every_tile(capability):
     kernels = compiled_kernels("tests.sinksparse.test_compilation", capability)
-    expected = kernels_defined_in("sinksparse_plugin", "sparseattn_core") - (
-        {"_hopper_attention_kernel"} if capability != 90 else set()
-    )
+    absent = {"_hopper_attention_kernel": capability != 90, "_fp8_kernel": capability < 89}
+    expected = {name for name in kernels_defined_in("sinksparse_plugin", "sparseattn_core") if not absent.get(name)}
     assert {kernel.name for kernel in kernels} == expected
     for kernel in kernels:
         assert kernel.shared_bytes <= SHARED_BYTES[capability], kernel
-        has_products = kernel.name.endswith(
-            (
-                "attention_kernel",
-                "mass_kernel",
-                "error_kernel",
-                "masses_kernel",
-                "corrections_kernel",
-                "anchors_kernel",
-                "features_kernel",
-                "sample_kernel",
-                "halve_kernel",
-            )
-        )
-        is_wide = capability == 90 and kernel.name != "_halve_kernel"  # Hopper's own products need four warps.
-        assert kernel.products == (("wgmma" if is_wide else "mma") if has_products else None), kernel
+        products = "mma" if kernel.name == "_halve_kernel" else WIDEST_PRODUCTS.get(capability, "mma")
+        if kernel.name.endswith(_WITH_PRODUCTS):  # The wide ones need four warps.
+            assert kernel.products in (products, "mma" if capability == 100 else products), kernel
+    has_fp8 = {kernel.name for kernel in kernels if kernel.multiplies_fp8}
+    assert has_fp8 == ({name for name in expected if name.endswith(_WITH_VALUES)} if capability >= 89 else set())

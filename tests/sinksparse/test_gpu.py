@@ -10,6 +10,7 @@ from sinksparse_plugin.attention.layer import attend_projections
 from sinksparse_plugin.attention.projections import Projections
 from sinksparse_plugin.calibration.error import block_error, sample_queries
 from sinksparse_plugin.cli.timing.masks import unequal_masks
+from sinksparse_plugin.integrations.diffusers.fp8_linear import quantise_linears
 from sinksparse_plugin.settings import Settings
 from sparseattn_core.block_sparse.attention import attend
 from sparseattn_core.block_sparse.block_mask import BlockMask
@@ -96,9 +97,24 @@ def test_with_no_masks_the_first_generation_is_sparse(how):
     assert (run.report().backend, run.report().sparse_calls, run.report().dense_calls) == ("triton", 30, 0)
 
 
+def test_fp8_linear_layers_compile_with_ours_and_with_a_lora():
+    pytest.importorskip("torchao")
+    peft, pipe = pytest.importorskip("peft"), small_wan().to(DEVICE)
+    plain = latents(pipe)
+    pipe.transformer.add_adapter(peft.LoraConfig(target_modules=["to_q", "to_v"], init_lora_weights=False))
+    dense = latents(pipe)
+    quantise_linears(pipe.transformer)
+    assert type(pipe.transformer.blocks[0].attn1.to_q.base_layer.weight).__name__ == "Float8Tensor"
+    pipe.transformer.compile_repeated_blocks(fullgraph=True)
+    with sinksparse.apply(pipe, density=0.5, precision="8bit") as run:
+        assert error(latents(pipe), dense) < min(0.2, error(plain, dense) / 2)
+    assert run.report().eight_bit_calls == 30
+
+
 @needs_large_gpu
 @pytest.mark.parametrize(
-    ("dtype", "overrides"), [(torch.bfloat16, {}), (torch.float16, {"block_size": 64, "int8_qk": True})]
+    ("dtype", "overrides"),
+    [(torch.bfloat16, {"precision": "16bit"}), (torch.float16, {"block_size": 64, "int8_qk": True})],
 )
 def test_no_index_overflows_in_wan_14b_at_720p_and_batch_2(dtype, overrides):
     """As views of one fused projection, the last tokens are over 2³¹ elements from the first."""

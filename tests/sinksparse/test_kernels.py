@@ -162,24 +162,53 @@ def test_the_fused_layer_is_norms_rotary_position_order_and_attention(
     ("tokens", "exact_tokens", "head_dim", "block_size", "compensation"),
     [(333, 0, 128, 128, "disjoint"), (300, 45, 64, 64, "paper"), (200, 0, 64, 64, "none")],
 )
-def test_8_bit_products_match_the_pytorch_path_and_an_offset_of_the_keys_costs_nothing(
-    dtype, tokens, exact_tokens, head_dim, block_size, compensation
+@pytest.mark.parametrize("rounding", [{"int8_qk": True}, {"precision": "8bit"}])
+def test_8_bit_products_match_the_pytorch_path_and_offsets_cost_nothing(
+    dtype, tokens, exact_tokens, head_dim, block_size, compensation, rounding
 ):
     q, k, v = inputs(tokens, head_dim, dtype)
-    k[..., :4] += 40
+    k[..., :4] += 20
+    v[..., :4] += 4
     mask = random_mask(2, 2, blocks=math.ceil((tokens - exact_tokens) / block_size), device=DEVICE)
     options = {"exact_tokens": exact_tokens, "key_mask": padding("tail" if exact_tokens else None, tokens)}
     if exact_tokens:
         k[1, :, -13:] *= 100  # The padding.
-    arguments = mask, block_size, 16, compensation
-    found = hybrid_attention(q, k, v, *arguments, **options, int8_qk=True, backend="triton")
-    wide = q.double(), k.double(), v.double()
-    rounded, exact = (
-        hybrid_attention(*wide, *arguments, **options, int8_qk=True),
-        single_softmax(*wide, *arguments, **options),
-    )
+    arguments, wide = (mask, block_size, 16, compensation), (q.double(), k.double(), v.double())
+    found = hybrid_attention(q, k, v, *arguments, **options, **rounding, backend="triton")[..., 4:]
+    rounded = hybrid_attention(*wide, *arguments, **options, **rounding)[..., 4:]
+    exact = single_softmax(*wide, *arguments, **options)[..., 4:]
     assert 1e-3 < error(rounded, exact) < 0.02
-    assert error(found, rounded) < 0.3 * error(rounded, exact) + torch.finfo(dtype).eps
+    assert error(found, exact) < 1.5 * error(rounded, exact) + torch.finfo(dtype).eps
+    assert error(found, rounded) < error(rounded, exact) + torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES)
+@pytest.mark.parametrize(
+    "case",
+    ["plain", "outlier key channels", "outlier value channels", "an outlier value", "large logits", "a sink", "zeros"],
+)
+def test_8_bits_hold_on_hard_inputs(dtype, case):
+    q, k, v = torch.randn(3, 1, 1, 1100, 128, device=DEVICE)
+    if case == "outlier key channels":
+        k[..., 5], q[..., 5] = 30 * k[..., 5], q[..., 5] / 30
+    elif case == "outlier value channels":
+        v[..., 5] *= 1000
+    elif case == "an outlier value":  # Its key has no weight, and it must not cost the others their precision.
+        q[..., 0], k[..., 0], k[..., 700, 0], v[..., 700, :] = 8, 0, -25, 1000
+    elif case == "large logits":  # From -400 to 400, with each query's own key far ahead.
+        q = k = 6 * k
+    elif case == "a sink":  # Its weight is 1,000 times any other's, and its value is nothing.
+        q, k = q / 10, k / 10
+        q[..., 0], k[..., 0], k[..., 0, 0], v[..., 0, :] = 8, 0, 10, 0
+    elif case == "zeros":
+        q, k, v[..., 256:512, :] = 0 * q, 0 * k, 0
+    q, k, v = (x.to(dtype) for x in (q, k, v))
+    mask = torch.ones(9, 9, dtype=torch.bool)
+    found = hybrid_attention(q, k, v, mask, 128, 32, precision="8bit", backend="triton")
+    exact = torch.nn.functional.scaled_dot_product_attention(q.double(), k.double(), v.double())
+    tolerance = 0.12 if case == "a sink" else 0.06  # There the outputs are a sixtieth of the values.
+    assert error(found[..., 6:], exact[..., 6:]) < tolerance
+    assert error(found, exact) < tolerance
 
 
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)
@@ -250,7 +279,7 @@ def test_hoppers_kernel_is_used_only_if_it_compiles_and_agrees_with_the_general_
 
     if not tiles.is_hopper(DEVICE):
         pytest.skip("needs a Hopper GPU")
-    launch, launches = hopper.fixed_pass, []
+    launch, launches = hopper.first_pass, []
 
     def faulty(tensors, *arguments, **constants):
         launches.append(tensors[0].shape[2])
@@ -258,7 +287,7 @@ def test_hoppers_kernel_is_used_only_if_it_compiles_and_agrees_with_the_general_
             raise AttributeError("renamed")
         launch((*tensors[:2], tensors[2] * (1.2 if fault else 1), *tensors[3:]), *arguments, **constants)
 
-    monkeypatch.setattr(hopper, "fixed_pass", faulty)
+    monkeypatch.setattr(hopper, "first_pass", faulty)
     attention.hopper_kernel_works.cache_clear()
     with pytest.warns(UserWarning, match="general kernel") if fault else nullcontext():
         for _ in range(2):

@@ -76,6 +76,16 @@ def test_masks_of_version_2_keep_their_correction(stored_model):
     assert (found - uncorrected).abs().max() > 1e-3
 
 
+def test_masks_of_version_3_keep_their_precision_and_older_ones_stay_in_16_bits(stored_model):
+    masks = [sinksparse.Masks.load(FILES.with_name(n) / "masks.safetensors") for n in "123"]
+    assert [x.settings.precision for x in masks] == ["16bit", "16bit", "8bit"]
+    with sinksparse.apply(stored_model, masks[2]) as run:
+        found = Wan.call(stored_model)[0, 0]
+    expected, unrounded = (load_file(FILES.with_name(n) / "meaning.safetensors")["output"] for n in "32")
+    assert (found - expected).norm() < 0.3 * (unrounded - expected).norm()
+    assert run.report().eight_bit_calls == run.report().sparse_calls > 0
+
+
 def test_new_masks_can_join_a_version_1_file_which_stays_uncorrected(stored_model):
     with sinksparse.Calibration(stored_model, block_size=16) as calibration:
         Wan.call(stored_model, 10, 7)

@@ -89,6 +89,28 @@ def test_a_copy_of_a_patched_model_compiles_on_its_own(compiler):
     torch.testing.assert_close(Wan.call(other), expected)
 
 
+@pytest.mark.parametrize(
+    ("family", "has_masks", "rounding"),
+    [(Wan, False, {"precision": "16bit"}), (ZImage, False, {"int8_qk": True}), (ZImage, True, {"precision": "8bit"})],
+)
+def test_kernels_that_overwrite_a_compiled_blocks_projections_change_no_result(compiler, family, has_masks, rounding):
+    pytest.importorskip("triton")
+    model, seen = family.model(head_dim=64, layers=1), []
+    method = {"density": 0.5, "block_size": 64}
+    method = {"masks": calibrated(family, model, **method)} if has_masks else method
+    dense = family.call(model.to(DEVICE, torch.float16))
+    attn = model.blocks[0].attn1 if family is Wan else model.layers[0].attention
+    attn.to_v.register_forward_hook(lambda module, arguments, output: seen.append(output))
+    with sinksparse.apply(model, **method, **rounding, backend="triton", dense_layers=[0] * (family is ZImage)) as run:
+        expected, eager = family.call(model), run.report()
+    model.compile_repeated_blocks(backend=compiler, fullgraph=True)
+    with sinksparse.apply(model, **method, **rounding, backend="triton", dense_layers=[0] * (family is ZImage)) as run:
+        assert error(family.call(model), expected) < 0.1 * error(expected, dense)
+    assert run.report().error == pytest.approx(eager.error, rel=0.01)
+    assert run.report().eight_bit_calls == ("16bit" not in rounding.values())
+    torch.testing.assert_close(*seen)
+
+
 def test_the_public_operators_compile(compiler):
     def attend(q, k, v, mask):
         return sinksparse.hybrid_attention(q, k, v, mask, exact_tokens=9) + 1, sinksparse.block_mass(q, k) + 1

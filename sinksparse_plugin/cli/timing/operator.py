@@ -18,13 +18,17 @@ from sinksparse_plugin.attention.projections import Projections
 from sinksparse_plugin.cli.timing.masks import unequal_masks
 from sinksparse_plugin.cli.timing.shapes import Shape
 from sinksparse_plugin.settings import Settings
-from sparseattn_core.backends import choose_backend
-from sparseattn_core.block_sparse.attention import attend, hybrid_attention
+from sparseattn_core.backends import Backend, choose_backend
+from sparseattn_core.block_sparse.attention import as_multiplied, attend, attend_operands, hybrid_attention
+from sparseattn_core.block_sparse.auto_precision import with_precision_chosen
 from sparseattn_core.block_sparse.block_mask import BlockMask
 from sparseattn_core.block_sparse.blocks import count_blocks, unsupported_block_reason
+from sparseattn_core.block_sparse.kernels.operands import Operands
+from sparseattn_core.block_sparse.pattern import Pattern
 from sparseattn_core.devices import median_seconds, require_close
 
 _OURS = ("ours", "fused")
+UNROUNDED = {"precision": "16bit", "int8_qk": False}
 _CHECKED = [0, -1]  # The heads that are compared with the PyTorch path.
 
 
@@ -32,11 +36,22 @@ _CHECKED = [0, -1]  # The heads that are compared with the PyTorch path.
 class OperatorTiming:
     shape: str
     backend: str
+    precision: str
     density: float
     relative_error: float  # Against the PyTorch path in float32.
     milliseconds: dict[str, float]
     speed_ups: dict[str, float]  # Over the fastest dense back end.
-    teraflops: float  # Of the kept blocks and the pooled groups.
+    teraflops: float  # Of the kept blocks and the pooled groups, in the kernel's time.
+
+
+def choices_for(settings: Settings, like: Tensor, density: float) -> tuple[Backend, Pattern]:
+    backend, _ = choose_backend("auto", like, unsupported_reason=unsupported_block_reason(settings.block_size))
+    return backend, with_precision_chosen(settings, like, backend, density)
+
+
+def tolerance_of(pattern: Pattern) -> float:
+    """On random values, rounding them and their weights to FP8 costs 4%."""
+    return 0.06 if pattern.rounds_values else 0.03
 
 
 @torch.no_grad()
@@ -47,15 +62,14 @@ def time_operator(
     model's order all count. "fused" starts from the projections, so the RoPE and the order count too, and it has
     the correction by mean queries if the settings do.
 
-    Like FlexAttention's lists, a mask's schedule is made once, beforehand.
+    "kernel" is given its operands pooled and rounded.
     """
     q, k, v = torch.randn(3, 1, shape.tokens, shape.heads, shape.head_dim, device=device, dtype=dtype)
     angles = 2 * math.pi * torch.rand(1, shape.tokens, shape.head_dim // 2, device=device)
     given = Projections(q, k, v, angles.cos(), angles.sin(), None, None, 0.0)
     masked, exact, order = math.prod(shape.grid), shape.caption_tokens, settings.token_order(shape.grid, v)
     mask = BlockMask(unequal_masks(1, shape.heads, count_blocks(masked, settings.block_size), density, device))
-    backend, _ = choose_backend("auto", q, unsupported_reason=unsupported_block_reason(settings.block_size))
-    ready, kept = given.prepared(order), mask.unpacked()
+    (backend, pattern), ready, kept = choices_for(settings, q, density), given.prepared(order), mask.unpacked()
 
     dense = dense_contenders(ready)
     contenders = dict(dense)
@@ -63,20 +77,24 @@ def time_operator(
     if backend == "triton":
         contenders["flex"] = _flex(ready, kept, settings.block_size, exact)
         wide_q, wide_k, wide_v = (x[:, _CHECKED].float() for x in ready)
-        pattern = settings.block_size, settings.group_size
-        expected = hybrid_attention(wide_q, wide_k, wide_v, kept[:, _CHECKED], *pattern, "none", exact_tokens=exact)
+        sizes = settings.block_size, settings.group_size
+        expected = hybrid_attention(wide_q, wide_k, wide_v, kept[:, _CHECKED], *sizes, "none", exact_tokens=exact)
         require_close(contenders["flex"]()[:, _CHECKED], expected, "FlexAttention")
-    contenders["ours"] = partial(attend, *ready, mask, settings, exact, None, backend, order)
+    contenders["ours"] = partial(attend, *ready, mask, pattern, exact, None, backend, order)
+    if backend == "triton":
+        operands = as_multiplied(Operands(*ready), None, pattern, exact, None, backend)
+        contenders["kernel"] = partial(attend_operands, *operands, mask, pattern, exact, None, backend, order)
     contenders["fused"] = partial(
-        attend_projections, given, order, mask, settings, exact, None, backend, settings.correction
+        attend_projections, given, order, mask, pattern, exact, None, backend, settings.correction
     )
     few = given._replace(**{name: getattr(given, name)[:, :, _CHECKED].float() for name in "qkv"})
-    unrounded, few_masks = settings.model_copy(update={"int8_qk": False}), BlockMask(mask.bits[:, _CHECKED])
+    unrounded, few_masks = settings.model_copy(update=UNROUNDED), BlockMask(mask.bits[:, _CHECKED])
     error = max(
         require_close(
             contenders[name]()[:, :, _CHECKED],
             attend_projections(few, order, few_masks, unrounded, exact, None, "torch", corrects),
             name,
+            tolerance_of(pattern),
         )
         for name, corrects in (("ours", False), ("fused", settings.correction))
     )
@@ -87,11 +105,12 @@ def time_operator(
     return OperatorTiming(
         shape=shape.name,
         backend=backend,
+        precision=pattern.bits,
         density=kept.float().mean().item(),
         relative_error=error,
         milliseconds={name: 1e3 * time for name, time in seconds.items()},
         speed_ups={name: min(map(seconds.__getitem__, dense)) / seconds[name] for name in _OURS},
-        teraflops=4 * shape.heads * shape.head_dim * pairs / seconds["ours"] / 1e12,
+        teraflops=4 * shape.heads * shape.head_dim * pairs / seconds.get("kernel", seconds["ours"]) / 1e12,
     )
 
 

@@ -1,5 +1,6 @@
 """`sparse_attention`, with its regrouping, scoring and correction, against dense attention."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -7,13 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sinksparse_plugin.cli.timing.operator import dense_contenders
+from sinksparse_plugin.cli.timing.operator import choices_for, dense_contenders
 from sinksparse_plugin.cli.timing.recording import recorded_inputs
 from sinksparse_plugin.cli.timing.shapes import Shape
 from sinksparse_plugin.selection.attention import sparse_attention
 from sinksparse_plugin.settings import Settings
-from sparseattn_core.backends import choose_backend
-from sparseattn_core.block_sparse.blocks import unsupported_block_reason
 from sparseattn_core.devices import median_seconds
 
 _LARGE = 8  # Times the recorded queries, so that logits leave the range of the attention kernel's first pass.
@@ -23,6 +22,7 @@ _LARGE = 8  # Times the recorded queries, so that logits leave the range of the 
 class SelectionTiming:
     shape: str
     backend: str
+    precision: str
     density: float
     relative_error: float  # Against dense, on the recorded inputs.
     milliseconds: dict[str, float]
@@ -34,13 +34,8 @@ def error_against_dense(out: Tensor, q: Tensor, k: Tensor, v: Tensor) -> float:
     return ((out[:, :, ::61] - dense).norm() / dense.norm()).item()
 
 
-@torch.no_grad()
-def time_selection(
-    shape: Shape, settings: Settings, density: float, device: torch.device, dtype: torch.dtype
-) -> SelectionTiming:
-    q, k, v = recorded = recorded_inputs(shape.heads, shape.tokens, shape.head_dim, device, dtype)
-    ours = partial(sparse_attention, density=density, block_size=settings.block_size)
-    # Rounding changes the order, so the two paths' outputs differ. They must be equally close to dense.
+def require_as_close_as_pytorch(ours: Callable[..., Tensor], recorded: Tensor) -> None:
+    """Rounding changes the order, so the two paths' outputs differ. They must be equally close to dense."""
     few = recorded[:, :, :2]
     found, expected = (error_against_dense(ours(*few, backend=name), *few) for name in ("auto", "torch"))
     if not found < 1.3 * expected + 0.01:
@@ -48,13 +43,24 @@ def time_selection(
             f"The kernels' error is {found:.3f} and the PyTorch path's {expected:.3f}, so nothing was timed."
         )
 
+
+@torch.no_grad()
+def time_selection(
+    shape: Shape, settings: Settings, density: float, device: torch.device, dtype: torch.dtype
+) -> SelectionTiming:
+    q, k, v = recorded = recorded_inputs(shape.heads, shape.tokens, shape.head_dim, device, dtype)
+    ours = partial(sparse_attention, density=density, block_size=settings.block_size, precision=settings.precision)
+    require_as_close_as_pytorch(ours, recorded)
+    backend, pattern = choices_for(settings, q, density)
+
     inputs = {"recorded": (q, k, v), "random": tuple(torch.randn_like(recorded)), "large logits": (_LARGE * q, k, v)}
     dense = dense_contenders((q, k, v))
     calls = min(max(2**37 // (shape.heads * shape.tokens**2), 1), 10)  # In a row, as a model's layers come.
     seconds = median_seconds(dense | {name: partial(ours, *x) for name, x in inputs.items()}, device, 5, calls)
     return SelectionTiming(
         shape=shape.name,
-        backend=choose_backend("auto", q, unsupported_reason=unsupported_block_reason(settings.block_size))[0],
+        backend=backend,
+        precision=pattern.bits,
         density=density,
         relative_error=error_against_dense(ours(q, k, v), q, k, v),
         milliseconds={name: 1e3 * time for name, time in seconds.items()},

@@ -24,26 +24,37 @@ class Shape:
     def tokens(self) -> int:
         return math.prod(self.grid) + self.caption_tokens
 
-    def random_model(self, device: torch.device, dtype: torch.dtype) -> tuple[Any, tuple[Any, ...]]:
+    def like(self, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(0, self.head_dim, device=device, dtype=dtype)
+
+    def random_model(self, device: torch.device, dtype: torch.dtype, batch: int = 1) -> tuple[Any, tuple[Any, ...]]:
         """A transformer with the dtypes that `from_pretrained` would give it, and the arguments of one call."""
         frames, rows, columns = self.grid
         model: Any
         with device:
-            latents = torch.randn(1, 16, frames, 2 * rows, 2 * columns, dtype=dtype)
+            latents = torch.randn(batch, 16, frames, 2 * rows, 2 * columns, dtype=dtype)
             if self.caption_tokens:
                 model = ZImageTransformer2DModel(n_layers=self.layers)
                 caption = torch.randn(self.caption_tokens, model.config.cap_feat_dim, dtype=dtype)
-                arguments: tuple[Any, ...] = list(latents), torch.tensor([0.5]), [caption]
+                arguments: tuple[Any, ...] = list(latents), torch.full([batch], 0.5), [caption] * batch
             else:
                 heads = {"num_attention_heads": self.heads, "attention_head_dim": self.head_dim}
                 model = WanTransformer3DModel(**heads, ffn_dim=self.feed_forward, num_layers=self.layers)
-                arguments = latents, torch.tensor([500.0]), torch.randn(1, 512, model.config.text_dim, dtype=dtype)
+                text = torch.randn(batch, 512, model.config.text_dim, dtype=dtype)
+                arguments = latents, torch.full([batch], 500.0), text
         for name, parameter in model.named_parameters():
             if not set(name.split(".")) & set(model._keep_in_fp32_modules or ()):
                 parameter.data = parameter.data.to(dtype)
         if not self.caption_tokens:
             model.rope.float()
         return model.eval(), arguments
+
+
+def resident_gigabytes(model: Any) -> float:
+    """Of the weights. A quantised one is a tensor that holds several."""
+    tensors = (*model.parameters(), *model.buffers())
+    parts = ([getattr(x, name) for name in x.tensor_data_names] if hasattr(x, "qdata") else [x] for x in tensors)
+    return sum(part.nbytes for of_one in parts for part in of_one) / 1e9
 
 
 SHAPES = {

@@ -1,4 +1,4 @@
-"""One whole transformer call: stock, under calibration and sparse, with its blocks compiled and not."""
+"""One whole transformer call with masks: stock, under calibration and sparse, with its blocks compiled and not."""
 
 import math
 from collections.abc import Callable
@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from sinksparse_plugin.cli.timing.masks import unequal_masks
-from sinksparse_plugin.cli.timing.shapes import Shape
+from sinksparse_plugin.cli.timing.operator import choices_for, tolerance_of
+from sinksparse_plugin.cli.timing.shapes import Shape, resident_gigabytes
 from sinksparse_plugin.integrations.diffusers.adapters import adapter_for
 from sinksparse_plugin.integrations.diffusers.calibration import Calibration
 from sinksparse_plugin.integrations.diffusers.inference import load_processors
@@ -19,7 +20,7 @@ from sinksparse_plugin.masks.calibrated import Masks
 from sinksparse_plugin.masks.header import MaskSet, MasksHeader, Phase, Provenance
 from sinksparse_plugin.settings import Settings
 from sparseattn_core.block_sparse.blocks import count_blocks
-from sparseattn_core.devices import median_seconds, require_close, timed
+from sparseattn_core.devices import extra_gigabytes, median_seconds, require_close, timed
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class TransformerTiming:
     shape: str
     layers: int
     backend: str
+    precision: str
     density: float
     relative_error: float  # The largest against the PyTorch path, of the first attention and of the whole output.
     milliseconds: dict[str, float]
@@ -51,7 +53,7 @@ def _with_first_attention(model: Any, work: Callable[[], Tensor], processors: di
     attend = first.attend
 
     def record(*arguments: Any) -> Tensor:
-        seen.append(attend(*arguments))
+        seen.append(attend(*arguments).clone())  # A compiled block goes on to reuse the result's memory.
         return seen[0]
 
     first.attend = record
@@ -60,17 +62,12 @@ def _with_first_attention(model: Any, work: Callable[[], Tensor], processors: di
     return [*seen, output]
 
 
-def _peak_gigabytes(work: Callable[[], object], device: torch.device) -> float:
-    torch.cuda.reset_peak_memory_stats(device)
-    work()
-    return torch.cuda.max_memory_allocated(device) / 1e9
-
-
 @torch.no_grad()
 def time_transformer(
     shape: Shape, settings: Settings, density: float, device: torch.device, dtype: torch.dtype, compiles: bool
 ) -> TransformerTiming:
     model, arguments = shape.random_model(device, dtype)
+    resident, (_, pattern) = resident_gigabytes(model), choices_for(settings, shape.like(device, dtype), density)
     masks, calibration = (
         masks_for(model, shape, settings, density, device),
         Calibration(model, **settings.model_dump()),
@@ -103,36 +100,31 @@ def time_transformer(
             contenders[f"{name}, compiled"] = partial(call_with, processors, "default")
             compile_seconds[name] = timed(contenders[f"{name}, compiled"], device)[1]
     error = max(
-        require_close(found, reference, name)
+        require_close(found, reference, name, tolerance_of(pattern))
         for name, work in contenders.items()
         if name.startswith("sparse")
         for found, reference in zip(_with_first_attention(model, work, sparse), expected, strict=True)
     )
     del expected
-    # The `selection` part checks this operator. With random weights no two roundings would select alike.
-    selected = load_processors(model, density=density, block_size=settings.block_size)
-    contenders["no masks"] = partial(call_with, selected)
-    if compiles:
-        contenders["no masks, compiled"] = partial(call_with, selected, "default")
 
     seconds = median_seconds(contenders, device, rounds=3)
-    ratios = {"uncompiled": ("stock", "sparse"), "no masks, uncompiled": ("stock", "no masks")}
+    ratios = {"uncompiled": ("stock", "sparse")}
     if compiles:
         ratios |= {
             "against stock": ("stock", "sparse, compiled"),
-            "no masks, against stock": ("stock", "no masks, compiled"),
             "both compiled": ("stock, compiled", "sparse, compiled"),
         }
     return TransformerTiming(
         shape=shape.name,
         layers=shape.layers,
         backend=sparse.report().backend,
+        precision=pattern.bits,
         density=masks.density,
         relative_error=error,
         milliseconds={name: 1e3 * time for name, time in seconds.items()},
         compile_seconds=compile_seconds,
         peak_gigabytes={
-            name: _peak_gigabytes(work, device) for name, work in contenders.items() if device.type == "cuda"
+            name: resident + extra_gigabytes(work, device) for name, work in contenders.items() if device.type == "cuda"
         },
         speed_ups={name: seconds[slow] / seconds[fast] for name, (slow, fast) in ratios.items()},
         calibration_cost=seconds["calibration"] / seconds["stock"],

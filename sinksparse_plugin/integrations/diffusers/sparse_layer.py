@@ -61,6 +61,9 @@ class SparseLayer:
         return type(self.stock).__call__ is self._stock_method
 
     def __call__(self, attn: Any, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and (current := self.shared.tracker.current).is_small:
+            current.small_calls += 1  # At such sizes every microsecond here shows.
+            return self.stock(attn, *args, **kwargs)
         sequences = [
             x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.ndim > 2 and not x.is_complex()
         ]
@@ -101,7 +104,7 @@ class SparseLayer:
         if rule is not None and sequences and sequences[0].ndim == 3:
             # Intercepting would slow a small layer down, so its size is estimated first. The handler checks it again.
             num_tokens = sum([x.shape[1] for x in sequences if x.ndim == 3]) * current.num_processes
-            if num_tokens < LEAST_TOKENS and not rule.has_density:  # At such sizes every microsecond here shows.
+            if num_tokens < LEAST_TOKENS and not rule.has_density:
                 return SLOWER
             if reason := self._reason_not_to_select(rule, num_tokens, attn, sequences[0]):
                 return reason
@@ -123,8 +126,8 @@ class SparseLayer:
             self.shared.tracker.count_dense(reason)
 
     def _attend_or_dense(self, projections: Projections, attn_mask: Tensor | None) -> Tensor:
-        if torch.compiler.is_compiling() and not needs_gradients(*projections[:-1]):
-            return compiling.attend_layer(self._ticket, attn_mask, *projections)
+        if torch.compiler.is_compiling() and not needs_gradients(*projections.tensors):
+            return compiling.attend_layer(self._ticket, attn_mask, projections)
         return self.attend_or_dense(projections, attn_mask)
 
     @torch.compiler.disable

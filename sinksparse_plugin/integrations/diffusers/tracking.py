@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 import threading
 import warnings
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from sinksparse_plugin.attention.break_even import LEAST_TOKENS, SLOWER
 from sinksparse_plugin.attention.call import Call
 from sinksparse_plugin.attention.handlers import Handler
 from sinksparse_plugin.integrations.diffusers.adapters.base import Adapter
@@ -46,6 +48,7 @@ class _Current(threading.local):
 
     def __init__(self) -> None:
         self.set(_OUTSIDE, None)
+        self.small_calls = 0  # Of layers. They are counted when the call ends.
         self.unwrap: Callable[[], None] | None = None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -55,6 +58,7 @@ class _Current(threading.local):
         """`group` is the processes that share the call, if any do."""
         self.call, self.is_dense, self.group = call, isinstance(call, str), group
         self.num_processes = 1 if group is None else group.size()
+        self.is_small = False  # Whether the grid is too small for any layer to gain.
 
 
 @dataclass
@@ -94,6 +98,8 @@ class CallTracker:
         if self.adapter and group is not None and not call.grid:  # Only the grid tells how many tokens there are.
             reason = reason or call.gridless_reason
         self.current.set(reason or call, group)
+        if not reason and call.grid and (rule := self._handler.size_rule) and not rule.has_density:
+            self.current.is_small = math.prod(call.grid) < LEAST_TOKENS
         if getattr(model, "gradient_checkpointing", False) and not self.current.unwrap:
             self.current.unwrap = wrap_method(model, "_gradient_checkpointing_func", self._checkpoint)
 
@@ -126,6 +132,9 @@ class CallTracker:
             if (reason := note.reason) is not None:
                 note.reason = None
                 self.count_dense(reason)
+        for _ in range(self.current.small_calls):
+            self._handler.note_dense(SLOWER)
+        self.current.small_calls = 0
         self.current.set(_OUTSIDE, None)
         if self.current.unwrap:
             self.current.unwrap()

@@ -10,8 +10,8 @@ Programs start in the order of the mask's schedule. Logits are in base 2.
 
 Tracking each query's largest logit takes a third of the loop's instructions. bfloat16 weights have float32's range, so
 the "fixed" pass measures logits from the largest in one reference block, and never rescales. The "repair" pass then
-redoes, with a running maximum, any tile that left the range. float16 takes one "running" pass. On Hopper, `hopper.py`
-has a faster "fixed" pass for the usual settings.
+redoes, with a running maximum, any tile that left the range. float16 and FP8 take one "running" pass. On Hopper,
+`hopper.py` has a faster first pass for the usual settings.
 """
 
 import functools
@@ -34,22 +34,19 @@ from sparseattn_core.block_sparse.kernels.block_rows import (
     is_query,
     store_outputs,
 )
+from sparseattn_core.block_sparse.kernels.operands import Groups, Operands
 from sparseattn_core.block_sparse.kernels.pooling import pool, valid_keys
-from sparseattn_core.block_sparse.kernels.quantisation import KEY_TILE, quantise
+from sparseattn_core.block_sparse.kernels.products import (
+    NO_LOGIT,
+    fp8_reference,
+    fp8_value_products,
+    key_products,
+    load_tile,
+    scale_of_queries,
+    scales_of_head,
+)
+from sparseattn_core.block_sparse.kernels.quantisation import quantise_all
 from sparseattn_core.jit import cdiv, with_fast_launch
-
-
-@triton.jit
-def _products(q, k, key_scales, batch, head, start, scale):
-    """For the key tile at `start`, and what turns them into logits. 8-bit keys have `key_scales`, and others None."""
-    keys = k.load([batch, head, start, 0])
-    keys = keys.reshape(keys.shape[2], keys.shape[3]).T
-    if key_scales is None:
-        products, logit_scale = tl.dot(q, keys), scale
-    else:
-        products = tl.dot(q, keys, out_dtype=tl.int32).to(tl.float32)
-        logit_scale = scale * tl.load(key_scales + start // KEY_TILE)
-    return products, logit_scale
 
 
 @triton.jit
@@ -58,29 +55,36 @@ def _largest(products, scale):
 
 
 @triton.jit
-def _accumulate(
-    out, denominator, running_max, q, k, key_scales, v, batch, head, start, scale, bias, PASS: tl.constexpr
-):
+def _accumulate(softmax, q, k, v, tile_scales, batch, head, start, scale, bias, PASS: tl.constexpr):
     """Add the key tile at `start` to the softmax. `bias` is one value for each key, or None."""
-    logits, logit_scale = _products(q, k, key_scales, batch, head, start, scale)
+    out, denominator, reference, running_max, value_scale = softmax
+    logits, logit_scale = key_products(q, k, tile_scales, batch, head, start, scale)
     if bias is not None:
         logits, logit_scale = logits * logit_scale + bias[None, :], 1.0
     if PASS != "fixed":
-        new_max = tl.maximum(running_max, _largest(logits, logit_scale))
-        decay = tl.exp2(running_max - new_max)
-        out, denominator, running_max = out * decay[:, None], denominator * decay, new_max
-    weights = tl.exp2(logits * logit_scale - running_max[:, None])
-    values = v.load([batch, head, start, 0])
-    out = tl.dot(weights.to(values.dtype), values.reshape(values.shape[2], values.shape[3]), out)
-    return out, denominator + tl.sum(weights, 1), running_max
+        if v.dtype.is_fp8():
+            new_reference, running_max = fp8_reference(_largest(logits, logit_scale), running_max)
+        else:
+            new_reference = tl.maximum(reference, _largest(logits, logit_scale))
+        decay = tl.exp2(reference - new_reference)
+        denominator, reference = denominator * decay, new_reference
+    weights = tl.exp2(logits * logit_scale - reference[:, None])
+    if v.dtype.is_fp8():
+        sums, new_scale = fp8_value_products(weights, v, tile_scales, batch, head, start)
+        out, value_scale = tl.fma(out, (decay * (value_scale / new_scale))[:, None], sums), new_scale
+    else:
+        if PASS != "fixed":
+            out *= decay[:, None]
+        out = tl.dot(weights.to(v.dtype), load_tile(v, batch, head, start), out)
+    return out, denominator + tl.sum(weights, 1), reference, running_max, value_scale
 
 
 @with_fast_launch
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def _attention_kernel(
-    q, k, v, pooled_k, pooled_v, query_scales, key_scales, pooled_scales, biases, bits, lists, counts, schedule,
-    references, num_keys, key_mask, result, places, places_stride, corrections, out_of_range, num_heads, heads_per_mask,
-    exact_items, rows, groups, seq_len, masked, mask_start, scale,
+    q, k, v, pooled_k, pooled_v, query_scales, tile_scales, pooled_scales, centres, biases, bits, lists, counts,
+    schedule, references, num_keys, key_mask, result, places, places_stride, corrections, out_of_range, num_heads,
+    heads_per_mask, exact_items, rows, groups, seq_len, masked, mask_start, scale,
     BLOCK: tl.constexpr, COMPENSATION: tl.constexpr, HEAD_DIM: tl.constexpr, PASS: tl.constexpr,
     HAS_MASK: tl.constexpr, MASK_IN_BLOCKS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
@@ -94,19 +98,19 @@ def _attention_kernel(
         seq_len, masked, masked_keys, BLOCK, COMPENSATION,
     )  # fmt: skip
 
-    queries = q.load([batch, head, first_query, 0]).reshape(BLOCK, HEAD_DIM)
-    if key_scales is not None:
-        query = tl.minimum(first_query + tl.arange(0, BLOCK), seq_len - 1)
-        scale *= tl.load(query_scales + (batch * num_heads + head).to(tl.int64) * seq_len + query)[:, None]
-        key_scales += (batch * num_heads + head) * tl.cdiv(seq_len, KEY_TILE)
-        pooled_scales += (batch * num_heads + head) * (groups // KEY_TILE)
-    out, denominator = tl.zeros([BLOCK, HEAD_DIM], tl.float32), tl.zeros([BLOCK], tl.float32)
+    queries, positions = load_tile(q, batch, head, first_query), first_query + tl.arange(0, BLOCK)
+    if tile_scales is not None:
+        flat_head = batch * num_heads + head
+        scale *= scale_of_queries(query_scales, flat_head, positions[:, None], seq_len)
+        tile_scales = scales_of_head(tile_scales, flat_head, seq_len)
+        pooled_scales = scales_of_head(pooled_scales, flat_head, groups)
     if PASS == "fixed":
-        products, near_scale = _products(queries, k, key_scales, batch, head, near // KEYS * KEYS, scale)
-        running_max = _largest(products, near_scale)
+        products, near_scale = key_products(queries, k, tile_scales, batch, head, near // KEYS * KEYS, scale)
+        reference = _largest(products, near_scale)
     else:
-        running_max = tl.full([BLOCK], -1e30, tl.float32)  # Finite, so that a tile with no valid key gives no NaN.
-    lanes = tl.arange(0, KEYS)
+        reference = tl.full([BLOCK], NO_LOGIT, tl.float32)
+    out, denominator = tl.zeros([BLOCK, HEAD_DIM], tl.float32), tl.zeros([BLOCK], tl.float32)
+    softmax, lanes = (out, denominator, reference, reference, tl.full([], 1, tl.float32)), tl.arange(0, KEYS)
 
     TILES: tl.constexpr = BLOCK // KEYS
     for step in range(kept * TILES):
@@ -115,29 +119,24 @@ def _attention_kernel(
             bias = tl.where(
                 valid_keys(key_mask, batch, start + lanes, seq_len, mask_start, seq_len, True), 0.0, -math.inf
             )
-        out, denominator, running_max = _accumulate(
-            out, denominator, running_max, queries, k, key_scales, v, batch, head, start, scale, bias, PASS
-        )
+        softmax = _accumulate(softmax, queries, k, v, tile_scales, batch, head, start, scale, bias, PASS)
 
     for start in tl.range(tl.where(edge < key_end, edge // KEYS * KEYS, key_end), key_end, KEYS, num_stages=1):
         edge_bias = edge_biases(
             start + lanes, edge, first_query, key_mask, batch, key_end, masked, mask_start, COMPENSATION, HAS_MASK
         )
-        out, denominator, running_max = _accumulate(
-            out, denominator, running_max, queries, k, key_scales, v, batch, head, start, scale, edge_bias, PASS
-        )
+        softmax = _accumulate(softmax, queries, k, v, tile_scales, batch, head, start, scale, edge_bias, PASS)
 
     if COMPENSATION != "none":
         for start in range(0, pooled, KEYS):
             log2 = tl.load(biases + bias_row.to(tl.int64) * groups + start + lanes)
-            out, denominator, running_max = _accumulate(
-                out, denominator, running_max, queries, pooled_k, pooled_scales, pooled_v, batch, head, start, scale,
-                log2, PASS,
-            )  # fmt: skip
+            softmax = _accumulate(
+                softmax, queries, pooled_k, pooled_v, pooled_scales, batch, head, start, scale, log2, PASS
+            )
 
-    positions = first_query + tl.arange(0, BLOCK)
-    out *= (1 / tl.where(denominator == 0, 1.0, denominator))[:, None]
-    outputs, coordinates = (result, places, places_stride, corrections), tl.arange(0, HEAD_DIM)
+    out, denominator, _, _, value_scale = softmax
+    out *= (value_scale / tl.where(denominator == 0, 1.0, denominator))[:, None]
+    outputs, coordinates = (result, places, places_stride, corrections, centres), tl.arange(0, HEAD_DIM)
     store_outputs(out, positions, coordinates, first_query, batch, head, outputs, num_heads, seq_len, masked, BLOCK)
     if PASS == "fixed":
         is_lost = is_query(positions, first_query, seq_len, masked) & ~is_in_range(denominator)
@@ -148,98 +147,85 @@ _tuned_kernel = triton.autotune(tiles.OTHER_TILES, key=["BLOCK", "HEAD_DIM"], ca
 
 
 def hybrid_attention_triton(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    tokens: Operands,
+    groups: Groups | None,
     mask: tuple[Tensor, Tensor | None, Tensor | None],
     exact_tokens: int,
     key_mask: Tensor | None,
     places: Tensor | None,
     corrections: Tensor | None,
-    centre: Tensor | None = None,
-    pooled: tuple[Tensor, ...] | None = None,
     scale: float | None = None,
+    out: Tensor | None = None,
     *,
     block_size: int,
     group_size: int,
     compensation: str,
     on_hopper_kernel: bool | None = None,
 ) -> Tensor:
-    """The kernels of `attend`. `mask` has the fields of a `BlockMask`.
+    """The kernels of `attend`, on aligned tensors of the current device. `mask` has the fields of a `BlockMask`.
 
-    Given the keys' `centre`, queries and keys are multiplied in 8 bits. Only the check of Hopper's kernel gives
-    `on_hopper_kernel`.
+    Only the check of Hopper's kernel gives `on_hopper_kernel`.
     """
     bits, references, num_keys = mask[0].contiguous(), *mask[1:]
-    (batch, num_heads, seq_len, head_dim), (masks, _, blocks, _) = q.shape, bits.shape
-    masked, (q, k, v) = seq_len - exact_tokens, map(tiles.aligned, (q, k, v))
-    key_mask = None if key_mask is None else key_mask.contiguous()
+    (batch, num_heads, seq_len, head_dim), (masks, _, blocks, _) = tokens.q.shape, bits.shape
+    masked, device, is_fp8 = seq_len - exact_tokens, tokens.q.device, tokens.has_fp8_values
     mask_start = seq_len if key_mask is None else seq_len - key_mask.shape[1]
     exact_programs = batch * num_heads * cdiv(exact_tokens, block_size)
     programs = exact_programs + batch * num_heads * blocks
-    result, out_of_range = (
-        q.new_empty(batch, seq_len, num_heads, head_dim),
-        q.new_zeros(programs + 1, dtype=torch.int32),
+    result = bits.new_empty(batch, seq_len, num_heads, head_dim, dtype=tokens.dtype) if out is None else out
+    out_of_range = bits.new_zeros(programs + 1, dtype=torch.int32)
+    (means, log2_counts), is_disjoint = groups or (tokens, None), compensation == "disjoint"
+    lists, counts, biases = list_blocks(
+        bits, num_keys, log2_counts if is_disjoint else None, masked, block_size, group_size
     )
-    with torch.cuda.device_of(q):
-        if pooled is None and compensation != "none":
-            pooled = pool(k, v, key_mask, masked, group_size)
-        pooled_k, pooled_v, log2_counts = pooled or (k, v, None)
-        is_disjoint = compensation == "disjoint"
-        lists, counts, biases = list_blocks(
-            bits, num_keys, log2_counts if is_disjoint else None, masked, block_size, group_size
-        )
-        query_scales = key_scales = pooled_scales = None
-        if centre is not None:
-            pooled_k, pooled_scales = quantise(pooled_k, cdiv(masked, group_size), centre)
-            (q, query_scales), (k, key_scales) = quantise(q, seq_len, None), quantise(k, seq_len, centre)
+    arguments = (
+        tokens.query_scales, tokens.tile_scales, means.tile_scales, tokens.centres if is_fp8 else None,
+        biases if is_disjoint else log2_counts, bits, lists, counts, schedule_rows(counts), references, num_keys,
+        key_mask, result, places, seq_len if places is not None and places.ndim == 2 else 0, corrections, out_of_range,
+        num_heads, num_heads if masks > 1 else 0, exact_programs, masks * num_heads * blocks,
+        means.k.shape[2] if groups else 0, seq_len, masked, mask_start,
+        math.log2(math.e) * (head_dim**-0.5 if scale is None else scale),
+    )  # fmt: skip
+    constants = {"COMPENSATION": compensation, "HAS_MASK": key_mask is not None}
+    passes = ["fixed", "repair"] if tokens.v.dtype == torch.bfloat16 else ["running"]
+    is_usual = tokens.v.dtype != torch.float16 and block_size == 128 and mask_start >= masked
+    if on_hopper_kernel is None and is_usual:
+        is_given = (x is not None for x in (references, num_keys, key_mask, places, corrections))
+        dtypes = tokens.dtype, tokens.k.dtype, tokens.v.dtype
+        on_hopper_kernel = hopper_kernel_works(device, head_dim, compensation, dtypes, *is_given)
+    if on_hopper_kernel:
+        from sparseattn_core.block_sparse.kernels.hopper import first_pass
 
-        arguments = (
-            biases if is_disjoint else log2_counts, bits, lists, counts, schedule_rows(counts), references, num_keys,
-            key_mask, result, places, seq_len if places is not None and places.ndim == 2 else 0, corrections,
-            out_of_range,
-            num_heads, num_heads if masks > 1 else 0, exact_programs, masks * num_heads * blocks,
-            pooled_k.shape[2] if pooled else 0, seq_len, masked, mask_start,
-            math.log2(math.e) * (head_dim**-0.5 if scale is None else scale),
+        first_pass((*tokens[:3], means.k, means.v), arguments, programs, **constants)
+        del passes[0]
+
+    is_hopper = tiles.is_hopper(device)
+    tile = tiles.hopper_tile(block_size, is_fp8) if is_hopper else tiles.OTHER_TILES[0]
+    for softmax_pass in passes:
+        is_tuned = not is_hopper and softmax_pass != "repair"
+        (_tuned_kernel if is_tuned else _attention_kernel)[(programs,)](
+            tiles.token_descriptor(tokens.q, block_size), *tiles.key_descriptors(tokens, tiles.KEYS),
+            *tiles.key_descriptors(means, tiles.KEYS), *arguments,
+            **constants, BLOCK=block_size, HEAD_DIM=head_dim, PASS=softmax_pass, MASK_IN_BLOCKS=mask_start < masked,
+            KEYS=tiles.KEYS, **{} if is_tuned else tile.all_kwargs(),
         )  # fmt: skip
-        constants = {"COMPENSATION": compensation, "HAS_MASK": key_mask is not None}
-        passes = ["running"] if v.dtype == torch.float16 else ["fixed", "repair"]
-        is_usual = q.dtype == torch.bfloat16 and block_size == 128 and mask_start >= masked
-        if on_hopper_kernel is None and is_usual:
-            optional = references, num_keys, key_mask, places, corrections
-            on_hopper_kernel = hopper_kernel_works(q.device, head_dim, compensation, *(x is not None for x in optional))
-        if on_hopper_kernel:
-            from sparseattn_core.block_sparse.kernels.hopper import fixed_pass
-
-            fixed_pass((q, k, v, pooled_k, pooled_v), arguments, programs, **constants)
-            passes.remove("fixed")
-
-        is_hopper = tiles.is_hopper(q.device)
-        tile = tiles.HOPPER_TILE if is_hopper else tiles.OTHER_TILES[0]
-        for softmax_pass in passes:
-            is_tuned = not is_hopper and softmax_pass != "repair"
-            (_tuned_kernel if is_tuned else _attention_kernel)[(programs,)](
-                tiles.token_descriptor(q, block_size),
-                *(tiles.token_descriptor(x, tiles.KEYS) for x in (k, v, pooled_k, pooled_v)),
-                query_scales, key_scales, pooled_scales, *arguments,
-                **constants, BLOCK=block_size, HEAD_DIM=head_dim, PASS=softmax_pass, MASK_IN_BLOCKS=mask_start < masked,
-                KEYS=tiles.KEYS, **{} if is_tuned else tile.all_kwargs(),
-            )  # fmt: skip
     return result
 
 
 @functools.cache
-def hopper_kernel_works(device: torch.device, head_dim: int, compensation: str, *is_given: bool) -> bool:
+def hopper_kernel_works(
+    device: torch.device, head_dim: int, compensation: str, dtypes: tuple[torch.dtype, ...], *is_given: bool
+) -> bool:
     """Whether this variant of Hopper's kernel compiles, and agrees with the general kernel on a small ragged problem.
 
     Gluon is experimental, so any release of Triton may break it. Triton's interpreter can't run it at all.
-    `is_given` says which optional tensors the variant has.
+    `dtypes` are the model's, the keys' and the values'. `is_given` says which optional tensors the variant has.
     """
     if not tiles.is_hopper(device) or triton.knobs.runtime.interpret:
         return False
     has_references, has_num_keys, has_key_mask, has_places, has_corrections = is_given
     (seq_len, exact_tokens), noise = (630, 0) if has_num_keys else (700, 70), torch.Generator(device).manual_seed(0)
-    normal = functools.partial(torch.randn, generator=noise, device=device, dtype=torch.bfloat16)
+    normal = functools.partial(torch.randn, generator=noise, device=device, dtype=dtypes[0])
     rows = torch.tensor([0b00001, 0b10110, 0b01100, 0b11111, 0b10001], dtype=torch.uint8, device=device)
     numbers = torch.arange(seq_len, dtype=torch.int32, device=device).flip(0)
     mask = (
@@ -248,16 +234,20 @@ def hopper_kernel_works(device: torch.device, head_dim: int, compensation: str, 
         numbers[0] - 30 if has_num_keys else None,
     )
     sizes: dict[str, Any] = {"block_size": 128, "group_size": 32, "compensation": compensation}
-    q, k, v = normal(3, 2, 2, seq_len, head_dim)
+    key_mask = normal(2, exact_tokens) < 0.5 if has_key_mask else None
+    tokens = Operands(*normal(3, 2, 2, seq_len, head_dim))
+    groups = None if compensation == "none" else pool(tokens.k, tokens.v, key_mask, seq_len - exact_tokens, 32)
+    if dtypes[1] == torch.int8:
+        tokens, groups = quantise_all(tokens, groups, key_mask, rounds_values=dtypes[2].itemsize == 1)
     run = functools.partial(
-        hybrid_attention_triton, q, k, v, mask, exact_tokens,
-        normal(2, exact_tokens) < 0.5 if has_key_mask else None, numbers if has_places else None,
+        hybrid_attention_triton, tokens, groups, mask, exact_tokens, key_mask, numbers if has_places else None,
         normal(2, 2, 20, head_dim) / 8 if has_corrections else None, **sizes,
     )  # fmt: skip
+    tolerance = 0.1 if tokens.has_fp8_values else 0.03  # The two kernels round different tiles of weights.
     expected = run(on_hopper_kernel=False).float()
     try:
         found = run(on_hopper_kernel=True)
-        if ((found - expected).norm(dim=-1) <= 0.03 * expected.norm(dim=-1)).all():
+        if ((found - expected).norm(dim=-1) <= tolerance * expected.norm(dim=-1)).all():
             return True
         cause = "its results differ from the general kernel's"
     except torch.OutOfMemoryError:

@@ -79,13 +79,15 @@ def is_query(positions, first_query, seq_len, masked):
 def store_outputs(
     out, positions, coordinates, first_query, batch, head, outputs, num_heads, seq_len, masked, BLOCK: tl.constexpr
 ):
-    """Add the queries' corrections to `out` (queries, head dim), and store each query at its place."""
-    result, places, places_stride, corrections = outputs
+    """Add the values' centre and the corrections to `out` (queries, head dim), and store each query at its place."""
+    result, places, places_stride, corrections, centres = outputs
     HEAD_DIM: tl.constexpr = out.shape[1]
     is_stored, place = is_query(positions, first_query, seq_len, masked), positions
     if places is not None:
         place = tl.load(places + head * places_stride + positions, is_stored, other=-1)
         is_stored = place >= 0
+    if centres is not None:
+        out += tl.load(centres + (2 * (batch * num_heads + head) + 1) * HEAD_DIM + coordinates)[None, :]
     if corrections is not None:
         group = (batch * num_heads + head).to(tl.int64) * tl.cdiv(masked, BLOCK) * _GROUPS + positions // (
             BLOCK // _GROUPS

@@ -1,8 +1,9 @@
-"""The attention kernel's "fixed" pass for Hopper, in Triton's Gluon dialect, where warps can be given roles.
+"""The attention kernel's first pass for Hopper, in Triton's Gluon dialect, where warps can be given roles.
 
-Bound by the tensor cores. One program stays on each multiprocessor, and draws work items from a counter. One warp loads
-tiles of 128 keys into two rings, and two groups of four warps take 64 queries each. A group starts the next tile's
-logits together with the last tile's values, so its exponentials hide behind its own products and the other group's.
+One program stays on each multiprocessor, and draws work items from a counter. One warp loads tiles of 128 keys into
+rings, and two groups of four warps take 64 queries each. A group starts the next tile's logits together with the last
+tile's values, and its exponentials hide behind the other group's products. With bfloat16 values this is the "fixed"
+pass, bound by the tensor cores. With FP8 values it is the "running" pass, bound by the softmax's instructions.
 """
 
 import math
@@ -12,9 +13,10 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from sparseattn_core.block_sparse.kernels import rings
 from sparseattn_core.block_sparse.kernels.block_lists import key_range
 from sparseattn_core.block_sparse.kernels.block_rows import (
     UNSPECIALISED,
@@ -24,234 +26,323 @@ from sparseattn_core.block_sparse.kernels.block_rows import (
     is_query,
     store_outputs,
 )
+from sparseattn_core.block_sparse.kernels.products import (
+    NO_LOGIT,
+    fp8_reference,
+    in_fp8_order,
+    scale_of_queries,
+    scales_of_head,
+)
 from sparseattn_core.block_sparse.kernels.tiles import count_multiprocessors
 from sparseattn_core.jit import with_fast_launch
 
-_BLOCK, _HALF, _STAGES = gl.constexpr(128), gl.constexpr(64), gl.constexpr(2)
-_SHARED = gl.NVMMASharedLayout(128, 16, rank=4)
-_LOGITS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
-# What the loader tells the groups of a work item. The first field is the work item, or -1 at the end.
-_NOTE_FIELDS = gl.constexpr(8)
-_tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # Its name before Triton 3.8.
+_BLOCK, _HALF = gl.constexpr(128), gl.constexpr(64)
+# The loader leaves the groups notes. A work item's has its number, or -1 at the end, its batch, head and first query,
+# and its numbers of tiles with biases and without. A tile's has its two scales, and any biases.
+_ITEM_FIELDS = gl.constexpr(6)
+_TILE_NOTES = gl.constexpr(8)  # Two more than any ring's stages, so that a note outlives its keys with no barrier.
+# Weights wait for the next round of the loop packed into words. Triton would unpack them, and pack them again.
+_PACK_BF16 = gl.constexpr("cvt.rn.bf16x2.f32 $0, $3, $2;")
+_PACK_FP8 = gl.constexpr(
+    "{ .reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f32 a, $5, $4; cvt.rn.satfinite.e4m3x2.f32 b, $7, $6; "
+    "mov.b32 $0, {a, b}; }"
+)
+_LINEAR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @gluon.jit
-def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
-    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for n in gl.static_range(COUNT):
-        mbarrier.init(barriers.index(n), ARRIVALS)
-    return barriers
+def _write(notes, field, value):
+    notes.index(field).store(gl.full([1], value, notes.dtype, gl.BlockedLayout([1], [32], [1], [0])))
 
 
 @gluon.jit
-def _ring(descriptor):
-    """Tiles, with the barriers that say when each is loaded, and when both groups are done with it."""
-    shape: gl.constexpr = descriptor.block_type.shape
-    tiles = gl.allocate_shared_memory(descriptor.dtype, [_STAGES, 1, 1, shape[2], shape[3]], descriptor.layout)
-    return tiles, _barriers(_STAGES, 1), _barriers(_STAGES, 2)
-
-
-@gluon.jit
-def _push(ring, count, descriptor, batch, head, start):
-    tiles, loaded, freed = ring
-    stage = count % _STAGES
-    mbarrier.wait(freed.index(stage), (count // _STAGES & 1) ^ 1)
-    mbarrier.expect(loaded.index(stage), descriptor.block_type.nbytes)
-    _tma_load(descriptor, [batch, head, start, 0], loaded.index(stage), tiles.index(stage))
-    return count + 1
-
-
-@gluon.jit
-def _take(ring, count):
-    mbarrier.wait(ring[1].index(count % _STAGES), count // _STAGES & 1)
-    return ring[0].index(count % _STAGES).reshape([ring[0].shape[3], ring[0].shape[4]])
-
-
-@gluon.jit
-def _free(ring, count):
-    mbarrier.arrive(ring[2].index(count % _STAGES))
-    return count + 1
-
-
-@gluon.jit
-def _first_edge_tile(edge, key_end, pooled):
-    """The pipeline needs a tile to start on: the first pooled one, or else one of the edge, if only of unseen keys."""
-    return gl.where((pooled > 0) & (edge == key_end), key_end, gl.minimum(edge, key_end - 1) // _BLOCK * _BLOCK)
-
-
-@gluon.jit
-def _pooled_biases(biases, bias_row, groups, lanes):
-    return gl.load(biases + bias_row.to(gl.int64) * groups + lanes, lanes < groups, -math.inf)
-
-
-@gluon.jit
-def _load(descriptors, memory, mask, sizes, references, key_ends, counter, num_items, COMPENSATION: gl.constexpr):
-    q, k, v, pooled_k, pooled_v = descriptors
-    queries, notes, noted, done, keys, values = memory
-    ONE: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
-    work_item, phase, key_tiles, value_tiles = gl.program_id(0), 1, 0, 0
-    masked_keys, key_end = key_ends
-    while work_item < num_items:
-        batch, head, first, row_list, kept, edge, pooled, bias_row, near = find_row(
-            work_item, *mask, references, *sizes, masked_keys, _BLOCK, COMPENSATION
-        )
-        key_tiles = _push(keys, key_tiles, k, batch, head, near)  # The keys that logits are measured from.
-        mbarrier.wait(done.index(0), phase)
-        note = (work_item, batch, head, first, kept, edge, pooled, bias_row)
-        for n in gl.static_range(_NOTE_FIELDS):
-            notes.index(n).store(gl.full([1], note[n], gl.int32, ONE))
-        mbarrier.expect(noted.index(0), 2 * q.block_type.nbytes)
-        for n in gl.static_range(2):
-            _tma_load(q, [batch, head, first + n * _HALF, 0], noted.index(0), queries.index(n))
-        if pooled > 0:
-            key_tiles = _push(keys, key_tiles, pooled_k, batch, head, 0)
-            value_tiles = _push(values, value_tiles, pooled_v, batch, head, 0)
-        for start in range(_first_edge_tile(edge, key_end, pooled), key_end, _BLOCK):
-            key_tiles = _push(keys, key_tiles, k, batch, head, start)
-            value_tiles = _push(values, value_tiles, v, batch, head, start)
-        for step in range(kept):
-            block_start = gl.load(row_list + step) * _BLOCK
-            key_tiles = _push(keys, key_tiles, k, batch, head, block_start)
-            value_tiles = _push(values, value_tiles, v, batch, head, block_start)
-        for start in range(_BLOCK, pooled, _BLOCK):
-            key_tiles = _push(keys, key_tiles, pooled_k, batch, head, start)
-            value_tiles = _push(values, value_tiles, pooled_v, batch, head, start)
-        work_item, phase = gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed"), phase ^ 1
-    mbarrier.wait(done.index(0), phase)
-    notes.index(0).store(gl.full([1], -1, gl.int32, ONE))
-    mbarrier.arrive(noted.index(0))
-
-
-@gluon.jit
-def _noted(notes, field: gl.constexpr):
+def _read(notes, field):
     return gl.max(notes.index(field).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
 
 
 @gluon.jit
-def _start_logits(queries, keys, count):
-    nothing = gl.zeros([_HALF, _BLOCK], gl.float32, _LOGITS)
-    return hopper.warpgroup_mma(queries, _take(keys, count).permute((1, 0)), nothing, use_acc=False, is_async=True)
+def _push_keys(memory, count, k, tile_scales, batch, head, start, biases):
+    keys, _, scale_notes, bias_notes = memory
+    if tile_scales is not None:
+        scales = gl.load(tile_scales + start // _BLOCK * 2), gl.load(tile_scales + start // _BLOCK * 2 + 1)
+        for n in gl.static_range(2):
+            _write(scale_notes, count % _TILE_NOTES * 2 + n, scales[n])
+    if biases is not None:
+        bias_notes.index(count % _TILE_NOTES).store(biases)
+    return rings.push(keys, count, k, batch, head, start)
 
 
 @gluon.jit
-def _weigh(products, scale, reference, bias, out):
-    """The weights, laid out for their product into `out`, and their sums."""
-    logits = products * scale - reference[:, None]
-    weights = gl.exp2(logits if bias is None else logits + bias[None, :])
-    return gl.convert_layout(weights.to(gl.bfloat16), gl.DotOperandLayout(0, out.type.layout, 2)), gl.sum(weights, 1)
+def _push_tile(memory, counts, source, batch, head, start, biases):
+    k, v, tile_scales = source
+    key_tiles = _push_keys(memory, counts[0], k, tile_scales, batch, head, start, biases)
+    return key_tiles, rings.push(memory[1], counts[1], v, batch, head, start // (_BLOCK // v.block_type.shape[2]))
 
 
 @gluon.jit
-def _advance(state, queries, keys, values, scale, reference, bias):
-    """Weigh the next tile's keys, and add the last tile's values."""
-    out, denominator, weights, key_tiles, value_tiles = state
-    products = _start_logits(queries, keys, key_tiles)
-    sums = hopper.warpgroup_mma(weights, _take(values, value_tiles), out, is_async=True)
-    products = hopper.warpgroup_mma_wait(1, deps=[products])
-    key_tiles = _free(keys, key_tiles)
-    new_weights, more = _weigh(products, scale, reference, bias, out)
-    out, weights = hopper.warpgroup_mma_wait(0, deps=[sums, weights])
-    return out, denominator + more, new_weights, key_tiles, _free(values, value_tiles)
-
-
-@gluon.jit
-def _attend(shared, GROUP: gl.constexpr, COMPENSATION: gl.constexpr, HAS_MASK: gl.constexpr):
-    memory, sizes, biases, key_mask, key_end, outputs, out_of_range, mask_start, scale = shared
-    all_queries, notes, noted, done, keys, values = memory
+def _load(
+    sources, items, memory, mask, sizes, references, padding, biases, counter, num_items,
+    COMPENSATION: gl.constexpr, HAS_MASK: gl.constexpr,
+):  # fmt: skip
+    q, k, v, pooled_k, pooled_v, all_scales, all_pooled_scales = sources
+    queries, item_notes = items
+    key_mask, mask_start, masked_keys, key_end = padding
     num_heads, groups, seq_len, masked = sizes[0], sizes[4], sizes[5], sizes[6]
-    HEAD_DIM: gl.constexpr = all_queries.shape[4]
-    OUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HEAD_DIM, 16])
-    STORED: gl.constexpr = gl.BlockedLayout([1, 8], [256 // HEAD_DIM, HEAD_DIM // 8], [4, 1], [1, 0])
-    queries, lanes = (
-        all_queries.index(GROUP).reshape([_HALF, HEAD_DIM]),
-        gl.arange(0, _BLOCK, gl.SliceLayout(0, _LOGITS)),
-    )
-    phase, key_tiles, value_tiles = 0, 0, 0
-    mbarrier.wait(noted.index(0), phase)
-    work_item = _noted(notes, 0)
-    while work_item >= 0:
-        batch, head, first, kept = _noted(notes, 1), _noted(notes, 2), _noted(notes, 3), _noted(notes, 4)
-        edge, pooled, bias_row = _noted(notes, 5), _noted(notes, 6), _noted(notes, 7)
-        reference = gl.max(hopper.warpgroup_mma_wait(0, deps=[_start_logits(queries, keys, key_tiles)]), 1) * scale
-        key_tiles = _free(keys, key_tiles)
-
-        seen = edge, first, key_mask, batch, key_end, masked, mask_start
-        edge_start = _first_edge_tile(edge, key_end, pooled)
-        bias = edge_biases(edge_start + lanes, *seen, COMPENSATION, HAS_MASK)
-        if COMPENSATION != "none":
-            bias = gl.where(pooled > 0, _pooled_biases(biases, bias_row * (pooled > 0), groups, lanes), bias)
-        products = hopper.warpgroup_mma_wait(0, deps=[_start_logits(queries, keys, key_tiles)])
-        key_tiles = _free(keys, key_tiles)
-        out = gl.zeros([_HALF, HEAD_DIM], gl.float32, OUT)
-        weights, denominator = _weigh(products, scale, reference, bias, out)
-        state = out, denominator, weights, key_tiles, value_tiles
-        for start in range(gl.where(pooled > 0, edge_start, edge_start + _BLOCK), key_end, _BLOCK):
-            bias = edge_biases(start + lanes, *seen, COMPENSATION, HAS_MASK)
-            state = _advance(state, queries, keys, values, scale, reference, bias)
-        for _ in range(kept):
-            state = _advance(state, queries, keys, values, scale, reference, None)
-        if COMPENSATION != "none":
-            for start in range(_BLOCK, pooled, _BLOCK):
-                log2 = _pooled_biases(biases, bias_row, groups, start + lanes)
-                state = _advance(state, queries, keys, values, scale, reference, log2)
-        mbarrier.arrive(done.index(0))
-
-        out, denominator, weights, key_tiles, value_tiles = state
-        sums = hopper.warpgroup_mma(weights, _take(values, value_tiles), out, is_async=True)
-        out, weights = hopper.warpgroup_mma_wait(0, deps=[sums, weights])
-        value_tiles = _free(values, value_tiles)
-        query_positions = first + GROUP * _HALF + gl.arange(0, _HALF, gl.SliceLayout(1, _LOGITS))
-        gl.store(
-            out_of_range + work_item + 0 * query_positions,
-            1,
-            is_query(query_positions, first, seq_len, masked) & ~is_in_range(denominator),
+    work_item, num_started, counts = gl.program_id(0), 0, (gl.to_tensor(0), gl.to_tensor(0))
+    lanes = gl.arange(0, _BLOCK, gl.BlockedLayout([4], [32], [1], [0]))
+    while work_item < num_items:
+        batch, head, first, row_list, kept, edge, pooled, bias_row, near = find_row(
+            work_item, *mask, references, *sizes, masked_keys, _BLOCK, COMPENSATION
         )
-        inverse = gl.convert_layout(1 / gl.where(denominator == 0, 1.0, denominator), gl.SliceLayout(1, OUT))
-        rounded = gl.convert_layout((out * inverse[:, None]).to(gl.bfloat16), STORED)
+        # The groups need a tile with biases to start on: a pooled one, or else one of the edge, if only of unseen keys.
+        edge_start = gl.where((pooled > 0) & (edge == key_end), key_end, gl.minimum(edge, key_end - 1) & -_BLOCK)
+        note = work_item, batch, head, first, gl.cdiv(pooled, _BLOCK) + gl.cdiv(key_end - edge_start, _BLOCK), kept
+        rings.wait_until_free(queries, num_started)
+        for n in gl.static_range(_ITEM_FIELDS):
+            _write(item_notes, num_started % 2 * _ITEM_FIELDS + n, note[n])
+        num_started = rings.push(queries, num_started, q, batch, head, first)
+
+        tile_scales, pooled_scales = all_scales, all_pooled_scales
+        if all_scales is not None:
+            tile_scales = scales_of_head(all_scales, batch * num_heads + head, seq_len)
+            pooled_scales = scales_of_head(all_pooled_scales, batch * num_heads + head, groups)
+        if not v.dtype.is_fp8():  # The keys that logits are measured from.
+            counts = _push_keys(memory, counts[0], k, tile_scales, batch, head, near & -_BLOCK, None), counts[1]
+        if COMPENSATION != "none":
+            for start in range(0, pooled, _BLOCK):
+                group = start + lanes
+                log2 = gl.load(biases + bias_row.to(gl.int64) * groups + group, group < groups, -math.inf)
+                counts = _push_tile(memory, counts, (pooled_k, pooled_v, pooled_scales), batch, head, start, log2)
+        for start in range(edge_start, key_end, _BLOCK):
+            bias = edge_biases(
+                start + lanes, edge, first, key_mask, batch, key_end, masked, mask_start, COMPENSATION, HAS_MASK
+            )
+            counts = _push_tile(memory, counts, (k, v, tile_scales), batch, head, start, bias)
+        for step in range(kept):
+            block_start = gl.load(row_list + step) * _BLOCK
+            counts = _push_tile(memory, counts, (k, v, tile_scales), batch, head, block_start, None)
+        work_item = gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")
+    rings.wait_until_free(queries, num_started)
+    _write(item_notes, num_started % 2 * _ITEM_FIELDS, -1)
+    mbarrier.arrive(queries[1].index(num_started % 2))
+
+
+@gluon.constexpr_function
+def _accumulator_layout(columns, dtype):
+    """For a product of operands of this dtype."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // dtype.primitive_bitwidth])
+
+
+@gluon.jit
+def _start_logits(queries, keys, count):
+    LOGITS: gl.constexpr = _accumulator_layout(_BLOCK, queries.dtype)
+    nothing = gl.zeros([_HALF, _BLOCK], gl.int32 if queries.dtype.is_int() else gl.float32, LOGITS)
+    return hopper.warpgroup_mma(queries, rings.take(keys, count).permute((1, 0)), nothing, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _finish_logits(started, memory, count, scale, NUM_LATER: gl.constexpr):
+    """The products, and what turns them into logits. `NUM_LATER` products have been started since."""
+    products = hopper.warpgroup_mma_wait(NUM_LATER, deps=[started])
+    rings.free(memory[0], count)
+    if products.dtype.is_int():
+        scale *= _read(memory[2], count % _TILE_NOTES * 2)
+    return products, scale
+
+
+@gluon.jit
+def _weigh(logits, scale, softmax, memory, count, HAS_BIASES: gl.constexpr):
+    """A tile's weights, and the softmax with them."""
+    denominator, reference, running_max, value_scale, decay = softmax
+    _, values, scale_notes, bias_notes = memory
+    if HAS_BIASES:
+        biases = bias_notes.index(count % _TILE_NOTES).load(gl.SliceLayout(0, logits.type.layout))
+        logits, scale = logits * scale[:, None] + biases[None, :], gl.full_like(scale, 1)
+    if values[0].dtype.is_fp8():
+        new_reference, running_max = fp8_reference(gl.max(logits, 1) * scale, running_max)
+        decay, new_scale = gl.exp2(reference - new_reference), _read(scale_notes, count % _TILE_NOTES * 2 + 1)
+        denominator, reference = denominator * decay, new_reference
+        decay, value_scale = decay * (value_scale / new_scale), new_scale
+    weights = gl.exp2(logits * scale[:, None] - reference[:, None])
+    return weights, (denominator + gl.sum(weights, 1), reference, running_max, value_scale, decay)
+
+
+@gluon.jit
+def _packed(weights, values, out):
+    """For their product into `out`. The last product must have ended, or the assembler serialises them all."""
+    if values[0].dtype.is_fp8():
+        weights = gl.convert_layout(in_fp8_order(weights), gl.DotOperandLayout(0, out.type.layout, 4))
+        words = gl.inline_asm_elementwise(_PACK_FP8, "=r,=r,=r,=r,r,r,r,r", [weights], gl.int32, False, 4)
+    else:
+        weights = gl.convert_layout(weights, gl.DotOperandLayout(0, out.type.layout, 2))
+        words = gl.inline_asm_elementwise(_PACK_BF16, "=r,=r,r,r", [weights], gl.int32, False, 2)
+    return words
+
+
+@gluon.jit
+def _unpacked(words, values):
+    if values[0].dtype.is_fp8():
+        weights = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r,r,r", [words], values[0].dtype, False, 4)
+    else:
+        weights = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [words], values[0].dtype, False, 2)
+    return weights
+
+
+@gluon.jit
+def _start_values(weights, values, count, out):
+    tile = rings.take(values, count)
+    if tile.dtype.is_fp8():
+        started = hopper.warpgroup_mma(weights, tile.permute((1, 0)), gl.zeros_like(out), use_acc=False, is_async=True)
+    else:
+        started = hopper.warpgroup_mma(weights, tile, out, is_async=True)
+    return started
+
+
+@gluon.jit
+def _finish_values(started, values, count, out, decay, NUM_LATER: gl.constexpr = 0):
+    sums = hopper.warpgroup_mma_wait(NUM_LATER, deps=[started])
+    rings.free(values, count)
+    if values[0].dtype.is_fp8():
+        sums += out * gl.convert_layout(decay, gl.SliceLayout(1, out.type.layout))[:, None]
+    return sums
+
+
+@gluon.jit
+def _advance(state, queries, memory, scale, HAS_BIASES: gl.constexpr):
+    """Weigh the next tile's keys, and add the last tile's values."""
+    out, softmax, words, key_tiles, value_tiles = state
+    weights = _unpacked(words, memory[1])
+    if weights.dtype.is_fp8():  # The tile's sums are added first, so that their registers are free for the softmax.
+        sums = _start_values(weights, memory[1], value_tiles, out)
+        logits = _start_logits(queries, memory[0], key_tiles)
+        out = _finish_values(sums, memory[1], value_tiles, out, softmax[4], 1)
+        rings.take(memory[0], key_tiles)  # It has arrived. This keeps the assembler from moving the next wait up.
+        products, logit_scale = _finish_logits(logits, memory, key_tiles, scale, 0)
+        weights, new_softmax = _weigh(products, logit_scale, softmax, memory, key_tiles, HAS_BIASES)
+    else:
+        logits = _start_logits(queries, memory[0], key_tiles)
+        sums = _start_values(weights, memory[1], value_tiles, out)
+        products, logit_scale = _finish_logits(logits, memory, key_tiles, scale, 1)
+        weights, new_softmax = _weigh(products, logit_scale, softmax, memory, key_tiles, HAS_BIASES)
+        out = _finish_values(sums, memory[1], value_tiles, out, softmax[4])
+    return out, new_softmax, _packed(weights, memory[1], out), key_tiles + 1, value_tiles + 1
+
+
+@gluon.jit
+def _attend(shared, GROUP: gl.constexpr):
+    items, memory, sizes, query_scales, outputs, out_of_range, common_scale = shared
+    all_queries, item_notes = items
+    num_heads, seq_len, masked = sizes[0], sizes[5], sizes[6]
+    HEAD_DIM: gl.constexpr = all_queries[0].shape[4]
+    IS_FP8: gl.constexpr = memory[1][0].dtype.is_fp8()
+    ROWS: gl.constexpr = gl.SliceLayout(1, _accumulator_layout(_BLOCK, all_queries[0].dtype))
+    OUT: gl.constexpr = _accumulator_layout(HEAD_DIM, memory[1][0].dtype)
+    STORED: gl.constexpr = gl.BlockedLayout([1, 8], [256 // HEAD_DIM, HEAD_DIM // 8], [4, 1], [1, 0])
+    num_done, key_tiles, value_tiles = 0, 0, 0
+    rings.take(all_queries, num_done)
+    while _read(item_notes, num_done % 2 * _ITEM_FIELDS) >= 0:
+        note, rows = num_done % 2 * _ITEM_FIELDS, GROUP * _HALF + gl.arange(0, _HALF, ROWS)
+        queries = rings.take(all_queries, num_done).slice(GROUP * _HALF, _HALF)
+        scale = gl.full([_HALF], common_scale, gl.float32, ROWS)
+        if query_scales is not None:
+            flat_head = _read(item_notes, note + 1) * num_heads + _read(item_notes, note + 2)
+            scale *= scale_of_queries(query_scales, flat_head, _read(item_notes, note + 3) + rows, seq_len)
+        if IS_FP8:
+            reference = gl.full_like(scale, NO_LOGIT)
+        else:
+            near, near_scale = _finish_logits(_start_logits(queries, memory[0], key_tiles), memory, key_tiles, scale, 0)
+            reference, key_tiles = gl.max(near, 1) * near_scale, key_tiles + 1
+
+        out = gl.zeros([_HALF, HEAD_DIM], gl.float32, OUT)
+        softmax = gl.zeros_like(scale), reference, reference, gl.to_tensor(1.0), scale
+        products, logit_scale = _finish_logits(
+            _start_logits(queries, memory[0], key_tiles), memory, key_tiles, scale, 0
+        )
+        weights, softmax = _weigh(products, logit_scale, softmax, memory, key_tiles, True)
+        state = out, softmax, _packed(weights, memory[1], out), key_tiles + 1, value_tiles
+        for _ in range(_read(item_notes, note + 4) - 1):
+            state = _advance(state, queries, memory, scale, True)
+        for _ in range(_read(item_notes, note + 5)):
+            state = _advance(state, queries, memory, scale, False)
+        out, softmax, words, key_tiles, value_tiles = state
+        sums = _start_values(_unpacked(words, memory[1]), memory[1], value_tiles, out)
+        out, value_tiles = _finish_values(sums, memory[1], value_tiles, out, softmax[4]), value_tiles + 1
+
+        batch, head, first = _read(item_notes, note + 1), _read(item_notes, note + 2), _read(item_notes, note + 3)
+        denominator, value_scale = softmax[0], softmax[3]
+        if not IS_FP8:
+            is_lost = is_query(first + rows, first, seq_len, masked) & ~is_in_range(denominator)
+            gl.store(out_of_range + _read(item_notes, note) + 0 * rows, 1, is_lost)
+        inverse = gl.convert_layout(value_scale / gl.where(denominator == 0, 1.0, denominator), gl.SliceLayout(1, OUT))
+        rounded = gl.convert_layout((out * inverse[:, None]).to(outputs[0].dtype.element_ty), STORED)
         positions = first + GROUP * _HALF + gl.arange(0, _HALF, gl.SliceLayout(1, STORED))
         coordinates = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, STORED))
         store_outputs(rounded, positions, coordinates, first, batch, head, outputs, num_heads, seq_len, masked, _BLOCK)
-
-        phase ^= 1
-        mbarrier.wait(noted.index(0), phase)
-        work_item = _noted(notes, 0)
+        rings.free(all_queries, num_done)
+        num_done += 1
+        rings.take(all_queries, num_done)
 
 
 @with_fast_launch
 @gluon.jit(do_not_specialize=[*UNSPECIALISED, "num_items"])
 def _hopper_attention_kernel(
-    q, k, v, pooled_k, pooled_v, biases, bits, lists, counts, schedule, references, num_keys, key_mask, result, places,
-    places_stride, corrections, out_of_range, num_heads, heads_per_mask, exact_items, rows, groups, seq_len, masked,
-    mask_start, scale, num_items,
+    q, k, v, pooled_k, pooled_v, query_scales, tile_scales, pooled_scales, centres, biases, bits, lists, counts,
+    schedule, references, num_keys, key_mask, result, places, places_stride, corrections, out_of_range, num_heads,
+    heads_per_mask, exact_items, rows, groups, seq_len, masked, mask_start, scale, num_items,
     COMPENSATION: gl.constexpr, HAS_MASK: gl.constexpr,
 ):  # fmt: skip
-    queries = gl.allocate_shared_memory(q.dtype, [2, 1, 1, _HALF, q.block_type.shape[3]], q.layout)
-    notes = gl.allocate_shared_memory(gl.int32, [_NOTE_FIELDS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    memory = queries, notes, _barriers(1, 1), _barriers(1, 2), _ring(k), _ring(v)
+    STAGES: gl.constexpr = 4 if v.dtype.is_fp8() else 2
+    items = rings.allocate(q, 2), gl.allocate_shared_memory(gl.int32, [2 * _ITEM_FIELDS, 1], _LINEAR)
+    memory = (
+        rings.allocate(k, STAGES),
+        rings.allocate(v, STAGES),
+        gl.allocate_shared_memory(gl.float32, [2 * _TILE_NOTES, 1], _LINEAR),
+        gl.allocate_shared_memory(gl.float32, [_TILE_NOTES, _BLOCK], _LINEAR),
+    )
     hopper.fence_async_shared()
     sizes, mask = (
         (num_heads, heads_per_mask, exact_items, rows, groups, seq_len, masked),
         (bits, lists, counts, schedule),
     )
-    key_ends, outputs = key_range(num_keys, masked, seq_len), (result, places, places_stride, corrections)
-    shared = memory, sizes, biases, key_mask, key_ends[1], outputs, out_of_range, mask_start, scale
-    descriptors, counter = (q, k, v, pooled_k, pooled_v), out_of_range + num_items
+    masked_keys, key_end = key_range(num_keys, masked, seq_len)
+    shared = (
+        items,
+        memory,
+        sizes,
+        query_scales,
+        (result, places, places_stride, corrections, centres),
+        out_of_range,
+        scale,
+    )
+    sources, padding = (
+        (q, k, v, pooled_k, pooled_v, tile_scales, pooled_scales),
+        (key_mask, mask_start, masked_keys, key_end),
+    )
+    counter = out_of_range + num_items
     gl.warp_specialize(
         [
-            (_attend, (shared, 0, COMPENSATION, HAS_MASK)),
-            (_attend, (shared, 1, COMPENSATION, HAS_MASK)),
-            (_load, (descriptors, memory, mask, sizes, references, key_ends, counter, num_items, COMPENSATION)),
+            (_attend, (shared, 0)),
+            (_attend, (shared, 1)),
+            (_load, (
+                sources, items, memory, mask, sizes, references, padding, biases, counter, num_items,
+                COMPENSATION, HAS_MASK,
+            )),
         ],
         [4, 1],
         [232, 40],
     )  # fmt: skip
 
 
-def fixed_pass(tensors: tuple[Tensor, ...], arguments: tuple[Any, ...], num_items: int, **constants: Any) -> None:
+def _descriptor(x: Tensor, rows: int) -> TensorDescriptor:
+    layout = gl.NVMMASharedLayout(min(x.shape[3] * x.element_size(), 128), 8 * x.element_size(), rank=4)
+    return TensorDescriptor.from_tensor(x, [1, 1, rows, x.shape[3]], layout)
+
+
+def first_pass(tensors: tuple[Tensor, ...], arguments: tuple[Any, ...], num_items: int, **constants: Any) -> None:
     """`tensors` are q, k, v and the pooled k and v. `out_of_range` is zeros, with one more for the counter."""
-    device, head_dim = tensors[0].device, tensors[0].shape[-1]
-    shapes = [[1, 1, rows.value, head_dim] for rows in (_HALF, _BLOCK, _BLOCK, _BLOCK, _BLOCK)]
-    descriptors = (TensorDescriptor.from_tensor(x, shape, _SHARED) for x, shape in zip(tensors, shapes, strict=True))
-    programs = min(count_multiprocessors(device), num_items)
+    q = tensors[0]
+    value_rows = q.shape[3] if tensors[2].element_size() == 1 else _BLOCK.value
+    descriptors = map(_descriptor, tensors, (_BLOCK.value, _BLOCK.value, value_rows, _BLOCK.value, value_rows))
+    programs = min(count_multiprocessors(q.device), num_items)
     # Three groups of warps start with 168 registers each, and the loader's then gives most of its own away.
     _hopper_attention_kernel[(programs,)](*descriptors, *arguments, num_items, **constants, num_warps=4, maxnreg=168)

@@ -4,28 +4,21 @@ Bound by reading K and V once. A program sums 16 groups of one head, member by m
 The output is filled up to whole key tiles with groups of weight zero, so that the attention kernel needs no bounds.
 """
 
-from typing import NamedTuple, Self
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparseattn_core.block_sparse.kernels.operands import Groups, Operands
 from sparseattn_core.block_sparse.kernels.tiles import KEYS
 from sparseattn_core.jit import cdiv, with_fast_launch
 
 _GROUPS = 16
 
 
-class Pooled(NamedTuple):
-    keys: Tensor  # (batch, heads, groups, head dim)
-    values: Tensor
-    log2_counts: Tensor  # (batch, groups)
-
-    @classmethod
-    def empty(cls, k: Tensor, groups: int) -> Self:
-        keys, values = k.new_empty(2, *k.shape[:2], groups, k.shape[3])
-        return cls(keys, values, k.new_empty(len(k), groups, dtype=torch.float32))
+def empty_groups(k: Tensor, groups: int, has_queries: bool = False) -> Groups:
+    means = k.new_empty(2 + has_queries, *k.shape[:2], groups, k.shape[3]).unbind()
+    return Groups(Operands(means[0], *means[-2:]), k.new_empty(len(k), groups, dtype=torch.float32))
 
 
 def count_groups(masked: int, group_size: int) -> int:
@@ -68,13 +61,14 @@ def _pool_kernel(
         tl.store(log2_counts + batch * groups + group, log2)
 
 
-def pool(k: Tensor, v: Tensor, key_mask: Tensor | None, masked: int, group_size: int) -> Pooled:
+def pool(k: Tensor, v: Tensor, key_mask: Tensor | None, masked: int, group_size: int) -> Groups:
     """Pool the first `masked` tokens."""
     batch, num_heads, seq_len, head_dim = k.shape
-    pooled = Pooled.empty(k, groups := count_groups(masked, group_size))
+    pooled = empty_groups(k, groups := count_groups(masked, group_size))
     mask_start = seq_len if key_mask is None else seq_len - key_mask.shape[1]
     _pool_kernel[groups // _GROUPS, num_heads, batch](
-        k, v, key_mask, *pooled, k.stride()[:3], v.stride()[:3], groups, seq_len, masked, mask_start,
+        k, v, key_mask, *pooled.means[1:3], pooled.log2_counts, k.stride()[:3], v.stride()[:3], groups, seq_len, masked,
+        mask_start,
         GROUP=group_size, GROUPS=_GROUPS, HEAD_DIM=head_dim, HAS_MASK=mask_start < masked,
     )  # fmt: skip
     return pooled

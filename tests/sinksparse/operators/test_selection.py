@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from sinksparse_plugin import sparse_attention
-from sinksparse_plugin.kernels.keys import Keys
+from sinksparse_plugin.kernels.blocks import Blocks
 from sinksparse_plugin.selection import attention, reference
 from sinksparse_plugin.selection.regrouping import regroup
 from sinksparse_plugin.selection.sampling import sample_positions
@@ -172,7 +172,8 @@ def test_bad_input_is_named(change, message):
 
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)
 @pytest.mark.parametrize(("block_size", "head_dim", "exact", "absent"), [(64, 64, 0, 100), (128, 128, 145, 0)])
-def test_each_kernel_gives_what_its_reference_does(dtype, block_size, head_dim, exact, absent):
+@pytest.mark.parametrize("rounding", [(False, False), (True, True)])
+def test_each_kernel_gives_what_its_reference_does(dtype, rounding, block_size, head_dim, exact, absent):
     pytest.importorskip("triton")
     masked, results = 17 * block_size + 9, []
     inputs = [x[0].to(DEVICE, dtype) for x in clumpy(masked + exact, head_dim=head_dim)]
@@ -182,16 +183,24 @@ def test_each_kernel_gives_what_its_reference_does(dtype, block_size, head_dim, 
     k_order[:, masked - absent : masked] = -1
     padding = (torch.rand(1, exact, device=DEVICE) < 0.7, None) if exact else (None, order.new_tensor(masked - absent))
     for steps in map(steps_for, ("triton", "torch")):
-        pairs = zip(inputs, (order, k_order, k_order), strict=True)
-        q, k, v = (steps.gather_groups(x, y, masked, block_size // 4) for x, y in pairs)
-        keys = Keys(k[0], v[0], k[1], v[1], k[3], block_size, exact, *padding)
-        masses = steps.block_masses(q[1], keys, scale)
-        scores, heaviest = steps.score_blocks(masses, q[2], v[2], keys, 17)
-        groups = q[0], q[1][:, :, :72], q[2][:, :72], k[3][:, :72].exp2()
-        chosen = scores.isinf(), scores < 0, heaviest[:, :17], scores.nan_to_num(posinf=0).clamp(min=0)
-        corrections = steps.corrections(q[1], keys, bits, masses, scale)
-        results.append([*groups, masses[0].exp2(), masses[1][..., :18].exp2(), *chosen, corrections])
-    assert max(error(*pair) for pair in zip(*results, strict=True)) < 2 * torch.finfo(dtype).eps
+        tokens, groups, variances = steps.gather_tokens(*inputs, order, k_order, masked, block_size // 4, *rounding)
+        blocks, spreads = (
+            Blocks(tokens, groups, block_size, exact, *padding),
+            steps.pool_groups(inputs[0], order, masked, block_size // 4)[1],
+        )
+        masses = steps.block_masses(blocks, scale)
+        scores, heaviest = steps.score_blocks(masses, spreads, variances, blocks, 17)
+        found = [spreads[:, :72], variances[:, :72], groups.log2_counts[:, :72].exp2(), scores < 0]
+        found += [masses[0].exp2(), masses[1][..., :18].exp2(), steps.corrections(blocks, bits, masses, scale)]
+        if not any(rounding):
+            found += [tokens.q, groups.means.q[:, :, :72], scores.isinf(), heaviest[:, :17]]
+            found.append(scores.nan_to_num(posinf=0).clamp(min=0))
+        else:  # Centring takes the same from all of a mean query's logits.
+            found[4:6] = (x / found[4].sum(-1, keepdim=True) for x in found[4:6])
+        results.append(found)
+    assert max(error(*pair) for pair in zip(*results, strict=True)) < (
+        0.1 if any(rounding) else 2 * torch.finfo(dtype).eps
+    )
 
 
 @pytest.mark.parametrize(("length", "run_len", "leaf_len"), [(700, 256, 16), (512, 2048, 8)])
