@@ -20,8 +20,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AutoModel
 
 from benchmarks.sinksparse_precision import ROUNDINGS
-from sinksparse_plugin.selection.attention import BLOCK_SIZE, attend_selected, selection_pattern
-from sparseattn_core.backends import choose_backend
+from sinksparse_plugin import sparse_attention
 from sparseattn_core.cli import print_records
 from sparseattn_core.devices import choose_device, choose_dtype, describe
 
@@ -31,12 +30,6 @@ _MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, **keywords: Any) -> tuple[Tensor, None]:
     return module.config.attend(q, k, v).transpose(1, 2).contiguous(), None
-
-
-def _ours(q: Tensor, k: Tensor, v: Tensor, density: float, precision: str = "16bit", int8_qk: bool = False) -> Tensor:
-    """`sparse_attention`, which has no option for int8 alone."""
-    pattern = selection_pattern(BLOCK_SIZE, precision, int8_qk)
-    return attend_selected(q, k, v, density, pattern, 0, None, choose_backend("auto", q)[0]).transpose(1, 2)
 
 
 @torch.no_grad()
@@ -54,7 +47,9 @@ def main(photos: list[Path], peers: bool = False) -> None:
 
     dense, rows = states(F.scaled_dot_product_attention), []
     for density in (0.08, 0.15, 0.3, 0.5):
-        methods = {f"Sink-Sparse, {name}": partial(_ours, density=density, **x) for name, x in ROUNDINGS.items()}
+        methods = {
+            f"Sink-Sparse, {name}": partial(sparse_attention, density=density, **x) for name, x in ROUNDINGS.items()
+        }
         if peers:
             from benchmarks.comfy_kitchen_peers import PEERS, peer_attention
 

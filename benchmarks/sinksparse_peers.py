@@ -82,8 +82,7 @@ def main(plot: Path) -> None:
             options = methods[method, density][0].keywords | {"density": density}
             # The models' heads are smaller than the timed ones, so "auto" might choose otherwise for them.
             timed = with_precision_chosen(selection_pattern(options.get("block_size", 128)), q, "triton", density)
-            rounding = {"int8_qk": True} if timed.int8_qk else {"precision": timed.precision}
-            with sinksparse.apply(study.pipe, **options, **rounding):
+            with sinksparse.apply(study.pipe, **options, **timed.rounding()):
                 outputs = study.generate(*study.test_set)
         else:
             outputs = study.with_rival(Peer(methods[method, density], study.recipe.generation.num_inference_steps))

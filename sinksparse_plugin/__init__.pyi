@@ -5,6 +5,7 @@ from .calibration.selection import covering_mask as covering_mask
 from .integrations.diffusers.api import Run as Run
 from .integrations.diffusers.api import apply as apply
 from .integrations.diffusers.calibration import Calibration as Calibration
+from .integrations.diffusers.fp8_linear import quantise_linears as quantise_linears
 from .integrations.diffusers.inference import load_processors as load_processors
 from .masks.calibrated import Masks as Masks
 from .selection.attention import sparse_attention as sparse_attention

@@ -75,7 +75,7 @@ class MasksHandler(SelectingHandler):
         density = self._masks.layer_densities[mask_set][phase][layer]
         backend, exact, key_mask = self._begin_sparse(call, projections, key_mask, density)
         mask, order = self._mask(mask_set, phase, layer, heads.local, v.device), settings.token_order(call.grid, v)
-        pattern = self._choose_precision(settings, v, backend, self._density)
+        pattern = self._choose_precision(settings, v, backend, self._masks.header.provenance.density or self._density)
         return attend_projections(
             projections, order, mask, pattern, exact, key_mask, backend, settings.correction, self._stats
         )

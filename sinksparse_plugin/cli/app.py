@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from sinksparse_plugin.cli.recipe import Recipe
     from sinksparse_plugin.masks.header import MasksHeader
 
-app = cli.make_app("Training-free sparse attention for Wan2.1 and Z-Image.")
+app = cli.make_app("Training-free sparse attention for diffusion transformers.")
 
 Height = Annotated[int | None, Option(help="In pixels. Default: the recipe's.")]
 Width = Annotated[int | None, Option(help="In pixels. Default: the recipe's.")]
@@ -46,6 +46,13 @@ Density = Annotated[
 AllowOtherWeights = Annotated[
     bool, Option("--allow-other-weights", help="Accept masks of another checkpoint of the same shape.")
 ]
+
+
+def _rounding(precision: str | None, int8_qk: bool | None) -> dict[str, Any]:
+    """Either option replaces both settings. Giving both is refused here, before a model loads."""
+    from sinksparse_plugin.attention.options import Options
+
+    return Options.parse({"precision": precision, "int8_qk": int8_qk}, "The options").rounding()
 
 
 def _choose_recipe(model: str | None, config: str | None, masks: "MasksHeader | None", *options: Any) -> "Recipe":
@@ -111,9 +118,8 @@ def calibrate(
         preset=preset,
         block_size=block_size,
         group_size=group_size,
-        precision=precision,
-        int8_qk=int8_qk,
         correction=correction,
+        **_rounding(precision, int8_qk),
     )
     recipe = recipe.with_sparsity(density, tau, target_psnr)
     recipe = recipe.with_options(
@@ -163,6 +169,7 @@ def generate(
     """Generate one video or image with sparse attention."""
     from sinksparse_plugin.cli.generate import find_masks, run_generation
 
+    _rounding(precision, int8_qk)
     found = None if dense and masks is None else find_masks(masks, model, config, density)
     generation = height, width, frames, steps, guidance, guidance_2, negative_prompt
     recipe = _choose_recipe(model, config, found.header if found else None, *generation)
@@ -227,6 +234,7 @@ def evaluate(
     from sinksparse_plugin.cli.evaluation.vbench import DIMENSIONS
     from sinksparse_plugin.cli.generate import find_masks
 
+    _rounding(precision, int8_qk)
     if target_psnr is not None and (masks is not None or density is not None):
         raise InputError("--target-psnr chooses the density itself. Leave --masks and --density out.")
     found = find_masks(masks, model, config, density) if target_psnr is None else None
@@ -309,9 +317,8 @@ def bench(
         preset=preset,
         block_size=block_size,
         group_size=group_size,
-        precision=precision,
-        int8_qk=int8_qk,
         correction=correction,
+        **_rounding(precision, int8_qk),
     )
     run_bench(shape or [], density or [], part, method, compiles is not False, bool(fp8_linear), device, json)
 

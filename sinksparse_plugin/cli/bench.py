@@ -48,6 +48,8 @@ def run_bench(
     cases, dtype = _cases(names, densities, device), choose_dtype("bfloat16", device)
     compiles = compiles and can_compile(device)
     if fp8_linear:
+        if part not in ("all", "call"):
+            raise InputError("--fp8-linear is timed only in a whole call with no masks. Give --part call.")
         require_fp8_linear(device, dtype)
 
     def measure(time: Callable[..., Any], case: tuple[str, float], **options: bool) -> Any:

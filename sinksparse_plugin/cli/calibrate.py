@@ -38,6 +38,8 @@ def run_calibration(
     )
     if earlier is not None:
         earlier.require_addable(settings, {})
+        if settings != earlier.settings:
+            raise InputError(f"{out} keeps its precision and its correction. Leave those out, or make another file.")
     prepare_output(out, force or add, recipe.prompts, recipe.test_prompts)
     checkpoint = expanded(statistics or out.with_name(f"{out.name}.unfinished"))
     if checkpoint.resolve() == expanded(out).resolve():

@@ -12,6 +12,7 @@ import torch
 from rich.progress import Progress
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from sinksparse_plugin.attention.options import Options
 from sinksparse_plugin.cli.evaluation import vbench
 from sinksparse_plugin.cli.evaluation.metrics import Metric, choose_metrics
 from sinksparse_plugin.cli.evaluation.page import render_page
@@ -27,7 +28,6 @@ from sparseattn_core.devices import choose_device, describe
 from sparseattn_core.errors import InputError
 from sparseattn_core.outputs import prepare_output, whole_file
 from sparseattn_core.prompts import load_prompts
-from sparseattn_core.recipes import given
 
 _SIDES = ("dense", "sparse")
 # The default is cuDNN or flash attention. A CPU has only the last of these.
@@ -122,7 +122,7 @@ class Evaluation:
             "model": self.recipe.model,
             "device": describe(generator.device),
             "settings": (self.masks.settings.model_dump() if self.masks else {"selection": "at run time"})
-            | given(precision=self.options["precision"], int8_qk=self.options["int8_qk"]),
+            | Options(precision=self.options["precision"], int8_qk=self.options["int8_qk"]).rounding(),
             "fp8_linear": self.recipe.fp8_linear,
             "generation": generator.settings(),
             "scheduler": generator.scheduler_settings(),

@@ -70,8 +70,7 @@ def load_pipeline(recipe: Recipe, device: torch.device) -> Any:
     if recipe.lora is not None:
         _load_lora(pipe, recipe.lora)
     if recipe.fp8_linear:
-        for model in require_denoisers(pipe).values():
-            quantise_linears(model)
+        quantise_linears(pipe)
     if unknown := sorted(recipe.scheduler.keys() - pipe.scheduler.config.keys()):
         raise InputError(f"{type(pipe.scheduler).__name__} has no setting {unknown[0]!r}. Mend the recipe.")
     for name, value in recipe.scheduler.items():

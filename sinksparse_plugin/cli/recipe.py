@@ -57,7 +57,7 @@ class Recipe(BaseRecipe):
 
     def inputs(self) -> dict[str, Any]:
         """All that is given of a generation, but for its prompt and seed."""
-        return self.generation.keywords() | given(lora=self.lora, image=self.image)
+        return self.generation.keywords() | given(lora=self.lora, image=self.image, fp8_linear=self.fp8_linear or None)
 
     def with_generation(self, **keywords: Any) -> Self:
         """Command-line options override the recipe. Those left out are None."""

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 from torch import Tensor
 
 from sinksparse_plugin.attention.padding import padding_of
 from sinksparse_plugin.selection.attention import DEFAULT_DENSITY, sparse_attention
 from sparseattn_core.backends import choose_backend
+from sparseattn_core.block_sparse.pattern import Precision
 from sparseattn_core.errors import InputError
 from sparseattn_core.schema import require_share
 
@@ -18,6 +19,7 @@ _LONGEST_TEXT = 1024  # A text refiner has little time to gain, and every token 
 
 def _attend(
     density: float,
+    precision: Precision,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -38,7 +40,8 @@ def _attend(
     padding = padding_of(mask[:, None] if mask is not None and mask.ndim == 3 else mask, len(k), k.shape[2])
     if not padding.is_whole_mask():
         return None
-    out = sparse_attention(q, k.to(q), v.to(q), density, scale=kwargs.get("scale"), key_mask=padding.key_mask)
+    options: dict[str, Any] = {"scale": kwargs.get("scale"), "key_mask": padding.key_mask}
+    out = sparse_attention(q, k.to(q), v.to(q), density, precision=precision, **options)
     out = padding.without_hidden_queries(out.transpose(1, 2))
     return out.transpose(1, 2) if skip_output_reshape else out.flatten(2)
 
@@ -53,9 +56,11 @@ class SinkSparse:
             return "FLOAT", {"default": default, "min": least, "max": 1.0, "step": 0.01}
 
         shares = {"density": share(DEFAULT_DENSITY, 0.01), "start_percent": share(0.0), "end_percent": share(1.0)}
-        return {"required": {"model": ("MODEL",), **shares}}
+        return {"required": {"model": ("MODEL",), **shares}, "optional": {"precision": (list(get_args(Precision)),)}}
 
-    def patch(self, model: Any, density: float, start_percent: float, end_percent: float) -> tuple[Any]:
+    def patch(
+        self, model: Any, density: float, start_percent: float, end_percent: float, precision: Precision = "auto"
+    ) -> tuple[Any]:
         require_share("density", density)
         if start_percent > end_percent:
             raise InputError(f"start_percent, {start_percent}, is above end_percent, {end_percent}.")
@@ -70,7 +75,7 @@ class SinkSparse:
 
         def override(stock: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
             is_sparse = density < 1 and is_in_range(kwargs.get("transformer_options", {}).get("sigmas"))
-            if is_sparse and (out := _attend(density, *args, **kwargs)) is not None:
+            if is_sparse and (out := _attend(density, precision, *args, **kwargs)) is not None:
                 return out
             return earlier(stock, *args, **kwargs) if earlier else stock(*args, **kwargs)
 

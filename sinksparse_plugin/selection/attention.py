@@ -38,6 +38,7 @@ def sparse_attention(
     key_mask: Tensor | None = None,
     block_size: int = BLOCK_SIZE,
     precision: Precision = "auto",
+    int8_qk: bool = False,
     backend: Backend = "auto",
 ) -> Tensor:
     """In place of `scaled_dot_product_attention` with no causal mask. It keeps no state.
@@ -51,10 +52,11 @@ def sparse_attention(
         key_mask: bool (batch, keys). False marks padding.
         block_size: A power of two. The kernels take 64 and 128.
         precision: Of the two products. "auto" takes 8 bits on a card where they are faster, up to a density of 0.3.
+        int8_qk: Multiply queries and keys in 8 bits on any card.
     """
     q, k, v = (x.to(product_dtype(x.device, x.dtype)) for x in (q, k, v))
     is_opaque = torch.compiler.is_compiling() and not needs_gradients(q, k, v)
-    arguments = q, k, v, density, scale, key_mask, block_size, precision, backend
+    arguments = q, k, v, density, scale, key_mask, block_size, precision, int8_qk, backend
     return (_operator if is_opaque else _sparse_attention)(*arguments).transpose(1, 2)
 
 
@@ -67,11 +69,12 @@ def _sparse_attention(
     key_mask: Tensor | None,
     block_size: int,
     precision: str,
+    int8_qk: bool,
     backend: str,
 ) -> Tensor:
     _check_inputs(q, k, v, key_mask)
     require_share("density", density)
-    pattern = selection_pattern(block_size, precision)
+    pattern = selection_pattern(block_size, precision, int8_qk)
     chosen, _ = choose_backend(cast(Backend, backend), q, k, v, unsupported_reason=unsupported_block_reason(block_size))
     key_mask = None if key_mask is None else key_mask.to(q.device)
     if k.shape[1] != q.shape[1]:

@@ -17,7 +17,8 @@ def with_precision_chosen(pattern: Pattern, like: Tensor, backend: Backend, dens
     """`like` has the operands' device and dtype, and the head size as its last axis."""
     if pattern.precision != "auto":
         return pattern
-    may_round = backend == "triton" and like.is_cuda and not pattern.int8_qk and density <= MOST_DENSITY_IN_8_BITS
+    is_sparse = round(density, 2) <= MOST_DENSITY_IN_8_BITS  # Masks only come near the density that was asked for.
+    may_round = backend == "triton" and like.is_cuda and not pattern.int8_qk and is_sparse
     rounding = _fastest(like.device, like.dtype, like.shape[-1], pattern.block_size) if may_round else {}
     return pattern.model_copy(update={"precision": "16bit"} | rounding)
 

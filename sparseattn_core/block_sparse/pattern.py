@@ -1,6 +1,6 @@
 """How hybrid attention treats the keys that a mask leaves out, and in how many bits it multiplies."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -28,10 +28,14 @@ class Pattern(Schema):
     def rounds_values(self) -> bool:
         return self.precision == "8bit"
 
+    def rounding(self) -> dict[str, Any]:
+        """The one option of `apply` and of the operators that rounds as this does."""
+        return {"int8_qk": True} if self.int8_qk and not self.rounds_values else {"precision": self.precision}
+
     @property
     def bits(self) -> str:
         """In words."""
-        return "int8 QK, FP8 PV" if self.rounds_values else "int8 QK" if self.int8_qk else "16 bits"
+        return "int8 QK" if self.int8_qk and not self.rounds_values else self.precision
 
     @model_validator(mode="after")
     def _groups_lie_within_blocks(self) -> Self:

@@ -19,7 +19,7 @@ from tests.support import error, run_command
     [
         ((8, 6), 1.4, 0.15, (True, False)),
         ((8, 9), 2.0, 0.15, (True, True)),
-        ((9, 0), 1.2, 0.3, (True, False)),
+        ((9, 0), 1.2, 0.3002, (True, False)),
         ((12, 0), 2.0, 0.15, (True, True)),
         ((9, 0), 1.02, 0.15, (False, False)),
         ((8, 9), 2.0, 0.9, (False, False)),
@@ -99,3 +99,26 @@ def test_fp8_linear_layers_are_refused_on_a_cpu_before_anything_loads(tmp_path, 
     arguments = "--model", "nowhere", "--prompt", "a cat", "--out", tmp_path / "x.gif", "--device", "cpu"
     assert run_command(main, "generate", *arguments, "--fp8-linear") == 1
     assert "need an NVIDIA Ada, Hopper or Blackwell GPU" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["generate", "--prompt", "a cat", "--precision", "8bit", "--no-int8-qk"], "only one of precision"),
+        (["calibrate", "--precision", "16bit", "--int8-qk"], "only one of precision"),
+        (["calibrate", "--add", "--precision", "8bit"], "keeps its precision"),
+    ],
+)
+def test_options_that_could_not_be_honoured_are_refused_before_anything_loads(tmp_path, capsys, arguments, message):
+    calibrated(Wan, Wan.model()).save(out := tmp_path / "out")
+    assert run_command(main, *arguments, "--model", "nowhere", "--out", out) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_the_operator_rounds_as_it_is_told():
+    q, k, v = torch.randn(3, 1, 1, 200, 16)
+    wide, int8, fp8 = (
+        sinksparse.sparse_attention(q, k, v, 0.9, block_size=16, **x)
+        for x in ({}, {"int8_qk": True}, {"precision": "8bit"})
+    )
+    assert 0 < error(int8, wide) < 0.015 < error(fp8, wide) < 0.05

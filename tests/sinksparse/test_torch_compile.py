@@ -91,7 +91,11 @@ def test_a_copy_of_a_patched_model_compiles_on_its_own(compiler):
 
 @pytest.mark.parametrize(
     ("family", "has_masks", "rounding"),
-    [(Wan, False, {"precision": "16bit"}), (ZImage, False, {"int8_qk": True}), (ZImage, True, {"precision": "8bit"})],
+    [
+        (Wan, False, {"precision": "16bit"}),
+        (ZImage, True, {"precision": "8bit"}),
+        pytest.param(ZImage, False, {"int8_qk": True}, marks=needs_gpu),  # The interpreter takes a minute for it.
+    ],
 )
 def test_kernels_that_overwrite_a_compiled_blocks_projections_change_no_result(compiler, family, has_masks, rounding):
     pytest.importorskip("triton")

@@ -71,7 +71,7 @@ def time_call(
     fp8_linear: bool,
     batch: int = 1,
 ) -> CallTiming:
-    options: dict[str, Any] = {"density": density, "block_size": settings.block_size, "precision": settings.precision}
+    options: dict[str, Any] = {"density": density, "block_size": settings.block_size, **settings.rounding()}
     # Random weights leave the output nearly blind to attention, so the operator is checked on recorded inputs.
     require_as_close_as_pytorch(
         partial(sparse_attention, **options), recorded_inputs(2, shape.tokens, shape.head_dim, device, dtype)

@@ -49,7 +49,8 @@ def time_selection(
     shape: Shape, settings: Settings, density: float, device: torch.device, dtype: torch.dtype
 ) -> SelectionTiming:
     q, k, v = recorded = recorded_inputs(shape.heads, shape.tokens, shape.head_dim, device, dtype)
-    ours = partial(sparse_attention, density=density, block_size=settings.block_size, precision=settings.precision)
+    options = {"density": density, "block_size": settings.block_size, **settings.rounding()}
+    ours: Callable[..., Tensor] = partial(sparse_attention, **options)
     require_as_close_as_pytorch(ours, recorded)
     backend, pattern = choices_for(settings, q, density)
 

@@ -67,11 +67,12 @@ def time_transformer(
     shape: Shape, settings: Settings, density: float, device: torch.device, dtype: torch.dtype, compiles: bool
 ) -> TransformerTiming:
     model, arguments = shape.random_model(device, dtype)
-    resident, (_, pattern) = resident_gigabytes(model), choices_for(settings, shape.like(device, dtype), density)
+    resident = resident_gigabytes(model)
     masks, calibration = (
         masks_for(model, shape, settings, density, device),
         Calibration(model, **settings.model_dump()),
     )
+    _, pattern = choices_for(settings, shape.like(device, dtype), masks.density)
     stock, sparse = get_processors(model), load_processors(model, masks)
 
     def call(stance: str = "force_eager") -> Tensor:

@@ -10,6 +10,8 @@ from diffusers.models.activations import GELU
 from torch import Tensor, nn
 
 from sinksparse_plugin.integrations.diffusers.processor_access import attention_modules
+from sinksparse_plugin.integrations.diffusers.processors import require_denoisers
+from sparseattn_core.devices import choose_device
 from sparseattn_core.errors import UnsupportedError
 
 _LEAST_ACTIVATION = 1e-12  # Without a floor, a token of zeros gets a scale of zero, and turns into NaN.
@@ -33,6 +35,7 @@ def block_linears(model: Any) -> list[str]:
         name
         for name, module in model.named_modules()
         if isinstance(module, nn.Linear)
+        and type(module.weight) is nn.Parameter  # One that is quantised already is of a subclass.
         and name.startswith(blocks)
         and not any(mark in part.lower() for part in name.split(".")[1:] for mark in (*_MODULATIONS, "lora_"))
         and module.in_features % 16 == module.out_features % 16 == 0
@@ -53,13 +56,22 @@ def with_cheap_gelu(model: Any) -> None:
             module.gelu = _tanh_gelu
 
 
-def quantise_linears(model: Any) -> None:
-    """In place, with a scale for each token and for each row of a weight. It is faster only once compiled."""
+def quantise_linears(target: Any) -> None:
+    """Put the linear layers of a pipeline's or a transformer's blocks into FP8, in place. Compile them afterwards.
+
+    Each token, and each row of a weight, has a scale of its own.
+    """
+    models = require_denoisers(target).values()
+    linears = {model.get_submodule(name) for model in models for name in block_linears(model)}
+    if not linears:
+        raise UnsupportedError(f"{type(target).__name__} has no linear layers in its blocks that FP8 can take.")
+    for dtype in {linear.weight.dtype for linear in linears}:
+        require_fp8_linear(choose_device(None), dtype)
     from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
 
-    names = set(block_linears(model))
     config = Float8DynamicActivationFloat8WeightConfig(
         granularity=PerRow(), activation_value_lb=_LEAST_ACTIVATION, set_inductor_config=False
     )
-    quantize_(model, config, filter_fn=lambda module, name: name in names)
-    with_cheap_gelu(model)
+    for model in models:
+        quantize_(model, config, filter_fn=lambda module, name: module in linears)
+        with_cheap_gelu(model)

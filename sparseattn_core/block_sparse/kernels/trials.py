@@ -17,6 +17,7 @@ from sparseattn_core.block_sparse.kernels.pooling import pool
 from sparseattn_core.block_sparse.kernels.quantisation import quantise_all
 
 _HEADS, _TOKENS, _ROUNDS = 2, 32768, 4  # Some milliseconds of work, in 100 MB.
+_REVISION = 1  # Raise it when the kernels' speeds change, so that stored timings are taken again.
 _FILE = "gain_of_8_bits.txt"
 
 
@@ -33,7 +34,7 @@ def _milliseconds(work: Callable[[], object]) -> float:
 
 def gain_of_8_bits(device: torch.device, *variant: Any) -> float:
     """`_time_gain`, kept in Triton's cache, so that a timing's noise can't change a seed's result between processes."""
-    key = repr((triton.__version__, torch.cuda.get_device_name(device), *variant))
+    key = repr((_REVISION, triton.__version__, torch.cuda.get_device_name(device), *variant))
     cache = get_cache_manager(hashlib.sha256(key.encode()).hexdigest())
     if cache.get_file(_FILE) is None:
         cache.put(str(_time_gain(device, *variant)), _FILE, binary=False)
