@@ -1,6 +1,6 @@
 """Run-time selection in a pretrained vision transformer: the relative error of DINOv2-small's last hidden state.
 
-python -m benchmarks.sinksparse_dinov2 PHOTO... [--peers]
+python -m benchmarks.sinksparse_dinov2 PHOTO... [--peers] [--density 0.15]
 
 The peers need a GPU and comfy-kitchen.
 """
@@ -33,7 +33,7 @@ def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, **keywo
 
 
 @torch.no_grad()
-def main(photos: list[Path], peers: bool = False) -> None:
+def main(photos: list[Path], peers: bool = False, density: list[float] | None = None) -> None:
     AttentionInterface.register("sinksparse", _attention)
     device = choose_device(None)
     dtype = choose_dtype("bfloat16", device)
@@ -43,21 +43,21 @@ def main(photos: list[Path], peers: bool = False) -> None:
 
     def states(attend: Callable[..., Tensor]) -> Tensor:
         model.config.attend = attend
-        return model(inputs).last_hidden_state.float()
+        return torch.cat([model(x[None]).last_hidden_state.float() for x in inputs])
 
     dense, rows = states(F.scaled_dot_product_attention), []
-    for density in (0.08, 0.15, 0.3, 0.5):
+    for share in density or (0.08, 0.15, 0.3):
         methods = {
-            f"Sink-Sparse, {name}": partial(sparse_attention, density=density, **x) for name, x in ROUNDINGS.items()
+            f"Sink-Sparse, {name}": partial(sparse_attention, density=share, **x) for name, x in ROUNDINGS.items()
         }
         if peers:
             from benchmarks.comfy_kitchen_peers import PEERS, peer_attention
 
-            methods |= {name: partial(peer_attention, topk_ratio=density, **options) for name, options in PEERS.items()}
+            methods |= {name: partial(peer_attention, topk_ratio=share, **options) for name, options in PEERS.items()}
         for name, attend in methods.items():
             errors = [((x - y).norm() / y.norm()).item() for x, y in zip(states(attend), dense, strict=True)]
             each = ", ".join(f"{error:.3f}" for error in errors)
-            rows.append({"method": name, "density": str(density), "mean": f"{mean(errors):.3f}", "each": each})
+            rows.append({"method": name, "density": str(share), "mean": f"{mean(errors):.3f}", "each": each})
     print_records(f"Relative error against dense, {describe(device)}", rows)
 
 

@@ -57,8 +57,8 @@ class Study:
         row = {"model": self.model, "block_size": self.block_size, "method": method, "density": density}
         print(json.dumps(row | {"psnr": round(float(np.mean(scores)), 2)}), flush=True)
 
-    def with_masks(self, masks: sinksparse.Masks, backend: Any = "triton", int8_qk: bool = False) -> np.ndarray:
-        with sinksparse.apply(self.pipe, masks, backend=backend, int8_qk=int8_qk):
+    def with_masks(self, masks: sinksparse.Masks, backend: Any = "triton") -> np.ndarray:
+        with sinksparse.apply(self.pipe, masks, backend=backend, precision="16bit"):
             return self.generate(*self.test_set)
 
     def with_rival(self, handler: Handler) -> np.ndarray:
@@ -94,9 +94,6 @@ def main(model: str, block_size: int) -> None:
     for density in CURVE:
         study.record("run-time top-k", density, study.with_rival(RunTimeTopK(default.settings, density)))
     study.sweep("no compensation", study.calibrate("paper", compensation="none"), CURVE)
-
-    for density in (*TABLE, 0.5):
-        study.record("default, 8-bit QK", density, study.with_masks(default.masks(density), int8_qk=True))
 
     with sdpa_kernel(NOISE_FLOOR_BACKENDS):
         study.record("dense on another back end", 1.0, study.generate(*study.test_set))
