@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 OLDEST := .venv/oldest
 OLDEST_TESTS := $(addprefix tests/openattn/test_,commands.py documents.py files.py inference.py properties.py \
-  attn_implementation.py masks.py origin.py saving.py)
+  attn_implementation.py families.py masks.py origin.py saving.py)
 NEWEST := .venv/triton-3.9
 NEWEST_TESTS := $(wildcard tests/*/test_*kernel*.py tests/*/test_compilation.py) tests/openattn/test_slots.py \
   tests/sinksparse/operators/test_selection.py

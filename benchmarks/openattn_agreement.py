@@ -16,6 +16,7 @@ from torch import Tensor
 
 from openattn_plugin.cli.timing.layer import SingleLayer
 from openattn_plugin.cli.timing.recording import Recording
+from openattn_plugin.cluster_index.rope import Rotation
 from openattn_plugin.cluster_index.usage import new_usage
 from openattn_plugin.settings import Settings
 from sparseattn_core.cli import print_records
@@ -30,7 +31,7 @@ def compare(recording: Recording, preset: str, budget: float, dtype: torch.dtype
     outputs: dict[str, list[Tensor]] = {"triton": [], "torch": [], "same index": [], "dense": []}
     for backend in ("triton", "torch"):
         prefill, usage = (q[:, :, :-steps], k[:, :, :prompt], v[:, :, :prompt]), new_usage(q)
-        layer = SingleLayer(prefill, valid_mask, recording.frequencies, budget, settings, backend)
+        layer = SingleLayer(prefill, valid_mask, Rotation(recording.frequencies), budget, settings, backend)
         for step in range(-steps, 0):
             layer.append(k[:, :, step, None], v[:, :, step, None])
             outputs[backend].append(layer.decode(query := q[:, :, step], scale, usage))

@@ -52,12 +52,11 @@ def _attend(
     step: StepMetadata,
     layer: int,
     q: Tensor,
-    positions: Tensor,
     scale: float,
 ) -> Tensor | None:
     """In place of the eager back end."""
     if step.dense_reason is not None:
-        return _our_attend(step, layer, q, positions, scale)
+        return _our_attend(step, layer, q, scale)
     kv, outputs = step.cache.layers[layer].storage.view, []
     for batch, query in zip(step.batches, q.unbind(2), strict=True):
         seq_len, grouped = batch.host_lens[0], query.float().unflatten(1, (kv.shape[1], -1)) * scale

@@ -27,7 +27,10 @@ def can_compile(device: "torch.device") -> bool:
 
 
 def choose_backend(
-    requested: Backend, *tensors: "Tensor", unsupported_reason: str | None = None
+    requested: Backend,
+    *tensors: "Tensor",
+    unsupported_reason: str | None = None,
+    head_dims: tuple[int, ...] = (64, 128),
 ) -> tuple[Backend, str | None]:
     """The back end for tensors whose last axis is the head size, and why it isn't Triton, if it isn't.
 
@@ -36,13 +39,13 @@ def choose_backend(
     require_backend(requested)
     if requested == "torch":
         return "torch", "it was asked for"
-    reason = _unsupported_reason(tensors, may_interpret=requested == "triton") or unsupported_reason
+    reason = _unsupported_reason(tensors, head_dims, may_interpret=requested == "triton") or unsupported_reason
     if reason and requested == "triton":
         raise UnsupportedError(f"The Triton kernels can't run: {reason}. Use backend='auto'.")
     return ("torch", reason) if reason else ("triton", None)
 
 
-def _unsupported_reason(tensors: "tuple[Tensor, ...]", may_interpret: bool) -> str | None:
+def _unsupported_reason(tensors: "tuple[Tensor, ...]", head_dims: tuple[int, ...], may_interpret: bool) -> str | None:
     import torch  # Not at the top, so that the commands can name `Backend` and still start quickly.
 
     first = tensors[0]
@@ -55,8 +58,8 @@ def _unsupported_reason(tensors: "tuple[Tensor, ...]", may_interpret: bool) -> s
         return "Triton is not installed"
     if first.dtype not in (torch.float16, torch.bfloat16):
         return f"the dtype is {str(first.dtype).removeprefix('torch.')}, not a 16-bit one"
-    if first.shape[-1] not in (64, 128):
-        return f"the head size is {first.shape[-1]}, not 64 or 128"
+    if first.shape[-1] not in head_dims:
+        return f"the head size is {first.shape[-1]}, not {' or '.join(map(str, head_dims))}"
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         return "gradients are required"
     return None

@@ -8,15 +8,18 @@ from openattn_plugin.cluster_index.queries import QueryMemory
 from sparseattn_core.errors import UnsupportedError
 
 
-def attend(step: StepMetadata, layer: int, q: Tensor, positions: Tensor, scale: float) -> Tensor | None:
+def attend(step: StepMetadata, layer: int, q: Tensor, scale: float) -> Tensor | None:
     """The layer's output (batch, tokens, heads, head dim), or None if the model's dense attention must give it.
 
     `q` is (batch, heads, tokens, head dim), after RoPE. The layer has written the step's keys and values to the cache.
     """
     if step.queries is not None:
         memory = step.state.queries[layer] if step.state.queries else QueryMemory.empty(q)
-        step.queries.append(memory.with_queries(q, positions, step.state.history.valid_mask, step.frequencies))
-    if step.dense_reason is not None or step.cache.window(layer):
+        history, positions = step.state.history, step.call.positions
+        if positions is None:
+            positions = torch.arange(history.length - q.shape[2], history.length, device=q.device)
+        step.queries.append(memory.with_queries(q, positions, history.valid_mask, step.call.rotation_of(layer)))
+    if step.dense_reason is not None or layer not in step.sparse_layers:
         return None
     kv, outputs = step.cache.layers[layer].storage.view, []
     with torch.no_grad():

@@ -1,16 +1,18 @@
 """Deciding, before each forward step, whether its attention is sparse, and whether it can be replayed."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import torch
-from torch import Tensor
 
 from openattn_plugin.attention.break_even import build_next_layer, reason_to_stay_dense
-from openattn_plugin.attention.metadata import StepInput, StepMetadata
+from openattn_plugin.attention.metadata import SLIDING_WINDOW, StepInput, StepMetadata
 from openattn_plugin.attention.report import Stats
 from openattn_plugin.cluster_index.batch import DecodeBatch
 from openattn_plugin.cluster_index.geometry import Geometry
 from openattn_plugin.cluster_index.layout import READ_ALL, choose_layout
+from openattn_plugin.cluster_index.rope import Rotation
+from openattn_plugin.kernels.constants import HEAD_DIMS
 from openattn_plugin.kv_cache.cache import KVCache, LayerCache
 from openattn_plugin.kv_cache.state import CacheState
 from openattn_plugin.settings import Settings
@@ -43,7 +45,7 @@ class Planner:
         is_decode = num_new == 1 and cache.length >= max(input_len, 1) and bool(cache.state.queries)
         cache.begin_step()
         state, is_mask_edited = _next_state(cache, call, is_decode)
-        step = StepMetadata(cache, state, self.stats, call.frequencies, is_decode)
+        step = StepMetadata(cache, state, self.stats, call, is_decode)
 
         # A draft's check stays dense: each rejection would have the index built again.
         is_draft = 0 < input_len <= cache.length
@@ -51,7 +53,7 @@ class Planner:
             step.dense_reason, step.eager_reason = "prefill", "it decodes nothing"
             step.queries = [] if state.prompt_lens is None else None
             return step
-        # A model whose steps can be replayed is on one device, so one layer speaks for all.
+        # A model whose steps can be replayed is on one device and has one head size, so one layer speaks for all.
         backend, step.backend_reason = self._choose_backend(cache.layers if call.eager_reason else cache.layers[:1])
         step.eager_reason = _reason_for_eager(step, call)
         step.dense_reason = self._reason_for_dense(state, call, is_mask_edited) or self._plan_sparse(
@@ -59,22 +61,25 @@ class Planner:
         )
         return step
 
-    def index_document(self, cache: KVCache, frequencies: Tensor) -> None:
+    def index_document(self, cache: KVCache, rotation_of: Callable[[int], Rotation]) -> None:
         """Fit clusters to all that the cache holds, and make that its document."""
         cache.commit(state := self._with_geometry(cache, cache.state))
         batch = self._batch(state, state.history.length, state.history.num_valid, self._choose_backend(cache.layers)[0])
         if self.budget != 1 and any(layout != READ_ALL for layout in batch.layouts):
-            for layer, queries in zip(cache.layers, state.queries, strict=True):
+            for n, (layer, queries) in enumerate(zip(cache.layers, state.queries, strict=True)):
                 kv = layer.storage.view
-                layer.clusters.refit(kv, batch.to(kv.keys.device), queries, frequencies)
+                layer.clusters.refit(kv, batch.to(kv.keys.device), queries, rotation_of(n))
         cache.mark_document(cache.length)
 
     def _choose_backend(self, layers: list[LayerCache]) -> tuple[Backend, str | None]:
         """The Triton kernels or the PyTorch path, with the reason if it is the second."""
-        one_for_each_device = {(keys := layer.storage.view.keys).device: keys for layer in layers}.values()
+        one_of_each_kind = {((keys := x.storage.view.keys).device, keys.shape[3]): keys for x in layers}.values()
         with torch.no_grad():
             reason = self.settings.unsupported_reason()
-            choices = [choose_backend(self.backend, keys, unsupported_reason=reason) for keys in one_for_each_device]
+            choices = [
+                choose_backend(self.backend, keys, unsupported_reason=reason, head_dims=HEAD_DIMS)
+                for keys in one_of_each_kind
+            ]
         return min(choices, key=lambda choice: choice[0] == "triton")
 
     def _reason_for_dense(self, state: CacheState, call: StepInput, is_mask_edited: bool) -> str | None:
@@ -88,10 +93,13 @@ class Planner:
 
     def _plan_sparse(self, step: StepMetadata, call: StepInput, backend: Backend) -> str | None:
         """Give the step its batches, or else the reason why it is dense after all."""
+        step.sparse_layers = step.cache.layers_that_see(step.state.history.length)
+        if not step.sparse_layers:
+            return SLIDING_WINDOW
         step.state = self._with_geometry(step.cache, step.state)
         history, is_replayed = step.state.history, step.eager_reason is None
         batch = self._batch(step.state, history.length, history.num_valid, backend)
-        if self.budget is None and (reason := reason_to_stay_dense(step.cache, batch, call.request, is_replayed)):
+        if self.budget is None and (reason := reason_to_stay_dense(step, batch, is_replayed)):
             return reason
         if all(layout == READ_ALL for layout in batch.layouts):
             return "the context is too short for the budget"

@@ -1,6 +1,7 @@
 """Loading a recipe's model, and putting documents and questions to it."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property
@@ -9,10 +10,17 @@ from typing import Any
 import torch
 from rich.progress import Progress
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
 
 from openattn_plugin.cli.recipe import Recipe
-from openattn_plugin.integrations.transformers.adapter import Adapter, require_supported
+from openattn_plugin.integrations.transformers.adapter import Adapter
+from openattn_plugin.integrations.transformers.features import require_supported
 from sparseattn_core.cli import progress_bars
 from sparseattn_core.devices import choose_dtype
 from sparseattn_core.errors import InputError
@@ -24,8 +32,9 @@ _MOST_CHARACTERS_IN_A_TOKEN = 64  # As a mean over a document: a longer one is r
 
 def context_length(config: Any) -> int:
     """RoPE scaling extends the context, and configs such as Qwen's don't raise `max_position_embeddings` for it."""
-    rope, length = config.rope_parameters, config.max_position_embeddings
-    if rope["rope_type"] not in ("yarn", "linear", "dynamic"):
+    text = config.get_text_config(decoder=True)
+    rope, length = getattr(text, "rope_parameters", None) or {}, getattr(text, "max_position_embeddings", sys.maxsize)
+    if (rope := rope.get("full_attention", rope)).get("rope_type") not in ("yarn", "linear", "dynamic"):
         return length
     return max(length, int((rope.get("factor") or 1) * rope.get("original_max_position_embeddings", length)))
 
@@ -65,9 +74,9 @@ class Chat:
 
     @cached_property
     def model(self) -> Any:
-        return self._load(
-            AutoModelForCausalLM, dtype=choose_dtype(self.recipe.dtype, self.device), device_map=self.device
-        )
+        is_text_only = type(self.config) in MODEL_FOR_CAUSAL_LM_MAPPING
+        auto_class = AutoModelForCausalLM if is_text_only else AutoModelForImageTextToText
+        return self._load(auto_class, dtype=choose_dtype(self.recipe.dtype, self.device), device_map=self.device)
 
     def encode(self, text: str) -> list[int]:
         """The name of a special token in a user's text stays text."""
@@ -104,7 +113,7 @@ class Chat:
 
     @contextmanager
     def showing_prefill(self, tokens: int, bars: Progress | None = None) -> Iterator[None]:
-        layers = Adapter(self.model).decoder.layers
+        layers = Adapter(self.model).blocks
         with _bar(f"Reading {tokens:,} tokens, by layer", len(layers), bars) as advance, ExitStack() as hooks:
             for layer in layers:
                 hooks.enter_context(layer.register_forward_hook(lambda *_: advance()))

@@ -9,6 +9,7 @@ from openattn_plugin.cluster_index.batch import DecodeBatch
 from openattn_plugin.cluster_index.layout import READ_ALL, Layout
 from openattn_plugin.cluster_index.per_sequence import PerSequence, persistent_tensors
 from openattn_plugin.cluster_index.queries import QueryMemory
+from openattn_plugin.cluster_index.rope import Rotation
 from openattn_plugin.kernels.kv_view import KVView
 from openattn_plugin.settings import Settings
 from sparseattn_core.precision import at_least_float32
@@ -32,7 +33,7 @@ class Codebook(PerSequence, ABC):
 
     @classmethod
     def fit(
-        cls, kv: KVView, batch: DecodeBatch, queries: QueryMemory, frequencies: Tensor, kept: dict[int, Self]
+        cls, kv: KVView, batch: DecodeBatch, queries: QueryMemory, rotation: Rotation, kept: dict[int, Self]
     ) -> Self:
         """Each sequence is fitted as if it were alone, but for the slots that `kept` has a codebook for."""
         with persistent_tensors(kv.keys.device):
@@ -44,7 +45,7 @@ class Codebook(PerSequence, ABC):
                     codebook.put(slot, kept[slot])
                 elif layout != READ_ALL:
                     positions = batch.valid_positions(slot)[layout.sink : layout.fitted_len - layout.recent]
-                    moments = queries.geometry(slot, layout.fitted_len, frequencies)
+                    moments = queries.geometry(slot, layout.fitted_len, rotation)
                     codebook._fit_slot(slot, kv, positions, moments, batch)
             return codebook
 

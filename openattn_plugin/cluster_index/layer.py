@@ -2,13 +2,12 @@
 
 from typing import NamedTuple
 
-from torch import Tensor
-
 from openattn_plugin.cluster_index.base import SPARE_STEPS, ClusterIndex
 from openattn_plugin.cluster_index.batch import DecodeBatch
 from openattn_plugin.cluster_index.codebook import Codebook
 from openattn_plugin.cluster_index.layout import Layout
 from openattn_plugin.cluster_index.queries import QueryMemory
+from openattn_plugin.cluster_index.rope import Rotation
 from openattn_plugin.cluster_index.searches import SEARCHES
 from openattn_plugin.kernels.kv_view import KVView
 from openattn_plugin.settings import Settings
@@ -47,25 +46,26 @@ class LayerIndex:
         index = self.index
         return bool(index and index.seq_lens == batch.host_lens and index.spare_steps > 0 and self.is_fitted_for(batch))
 
-    def count_launched_step(self, next_lens: tuple[int, ...]) -> None:
-        """`ClusterIndex.launch_step` has run, and has left the index ready for these lengths."""
+    def count_launched_step(self, next_lens: tuple[int, ...]) -> int:
+        """`ClusterIndex.launch_step` has run, and the index is ready for these lengths. It gives the spare steps."""
         assert self.index is not None
         self.index.seq_lens, self.index.spare_steps = next_lens, self.index.spare_steps - 1
+        return self.index.spare_steps
 
     def _slots_to_fit(self, batch: DecodeBatch) -> set[int]:
         fitted = self.fit.layouts if self.fit and self.fit.settings == batch.settings else [None] * len(batch.layouts)
         return {slot for slot, layout in enumerate(batch.layouts) if layout != fitted[slot]}
 
-    def refit(self, kv: KVView, batch: DecodeBatch, queries: QueryMemory, frequencies: Tensor) -> Codebook:
+    def refit(self, kv: KVView, batch: DecodeBatch, queries: QueryMemory, rotation: Rotation) -> Codebook:
         """The codebook for the batch. Only the sequences whose layout has changed are fitted again."""
         if self.fit is None or not self.is_fitted_for(batch):
             self.index, unchanged = None, set(range(len(batch.layouts))) - self._slots_to_fit(batch)
             kept = {slot: self.fit.codebook.of_slot(slot) for slot in unchanged} if self.fit else {}
-            codebook = SEARCHES[batch.settings.search].codebook_type.fit(kv, batch, queries, frequencies, kept)
+            codebook = SEARCHES[batch.settings.search].codebook_type.fit(kv, batch, queries, rotation, kept)
             self.fit = Fit(codebook, batch.settings, batch.layouts)
         return self.fit.codebook
 
-    def prepare(self, kv: KVView, batch: DecodeBatch, queries: QueryMemory, frequencies: Tensor) -> ClusterIndex:
+    def prepare(self, kv: KVView, batch: DecodeBatch, queries: QueryMemory, rotation: Rotation) -> ClusterIndex:
         """The index, ready for the batch's step. It reads no recent token, so the new one need not be stored yet."""
         index, self.index = self.index, None  # If this is interrupted, a half-changed index is not left behind.
         lags = [now - then for now, then in zip(batch.host_lens, index.seq_lens, strict=True)] if index else []
@@ -73,12 +73,12 @@ class LayerIndex:
         index_type = SEARCHES[batch.settings.search].index_type
         if index is None or len(stale) == len(lags):
             index = None  # Its memory is free before the next is built.
-            index = index_type.build(self.refit(kv, batch, queries, frequencies), kv, batch)
+            index = index_type.build(self.refit(kv, batch, queries, rotation), kv, batch)
         else:
             if not index.has_room(kv, max(lags) + 1):
                 index.make_room(kv, batch)
             index.catch_up(kv, batch, [lag if 0 <= lag < SPARE_STEPS else 0 for lag in lags])
-            index.codebook = codebook = self.refit(kv, batch, queries, frequencies)
+            index.codebook = codebook = self.refit(kv, batch, queries, rotation)
             for slot in stale:
                 index.put(slot, index_type.build(codebook.of_slot(slot), kv.of_slot(slot), batch.of_slot(slot)))
         if not index.has_room(kv, 1):

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from openattn_plugin.cluster_index.per_sequence import PerSequence, persistent_tensors
-from openattn_plugin.cluster_index.rope import rotate, rotate_moment
+from openattn_plugin.cluster_index.rope import Rotation, rotate, rotate_moment
 from sparseattn_core.precision import at_least_float32
 
 QUESTION_TOKENS = 32  # A question can't be told from its document, so the prompt's end stands for it.
@@ -40,7 +40,7 @@ class QueryMemory(PerSequence):
             shapes = cls.shapes(q.shape[0], q.shape[1], q.shape[3])
             return cls(**{name: at_least_float32(q.new_zeros(shape)) for name, shape in shapes.items()})
 
-    def with_queries(self, q: Tensor, positions: Tensor, valid_mask: Tensor, frequencies: Tensor) -> Self:
+    def with_queries(self, q: Tensor, positions: Tensor, valid_mask: Tensor, rotation: Rotation) -> Self:
         """With more queries (slots, heads, tokens, head dim). `valid_mask` ends with the last of them."""
         with persistent_tensors(q.device):
             num_slots, num_heads, num_tokens, head_dim = q.shape
@@ -53,7 +53,7 @@ class QueryMemory(PerSequence):
             ranks = torch.cat([(2 * numbers + 1) * count // (2 * _SAMPLES), last], dim=1)  # Among the valid queries.
             places = torch.searchsorted(seen, ranks + 1).clamp(max=num_tokens - 1)
             chosen = at_least_float32(q.gather(2, places[:, None, :, None].expand(-1, num_heads, -1, head_dim)))
-            plain = rotate(chosen, -positions.gather(1, places)[:, None], frequencies)
+            plain = rotate(chosen, -positions.gather(1, places)[:, None], rotation)
             sample, question = plain.where(((ranks >= 0) & (ranks < count))[:, None, :, None], 0).split(_SAMPLES, 2)
 
             older = (last + QUESTION_TOKENS).clamp(max=QUESTION_TOKENS - 1)[:, None, :, None].expand_as(self.question)
@@ -76,13 +76,13 @@ class QueryMemory(PerSequence):
             moment_sum = moment.to(self.moment_sum) * self.count[:, None, None, None]
         return self if torch.equal(moment_sum, self.moment_sum) else replace(self, moment_sum=moment_sum)
 
-    def geometry(self, slot: int, num_valid: int, frequencies: Tensor) -> Tensor:
+    def geometry(self, slot: int, num_valid: int, rotation: Rotation) -> Tensor:
         """M (heads, head dim, head dim) for the queries that follow `num_valid` tokens."""
         count = self.count[slot].clamp(min=1)
         static = self.moment_sum[slot] / count
         positions = (
             self.position_offset[slot] + num_valid + torch.arange(-QUESTION_TOKENS, _WINDOW, device=count.device)
         )
-        question = rotate(self.question[slot], positions[:QUESTION_TOKENS], frequencies)
+        question = rotate(self.question[slot], positions[:QUESTION_TOKENS], rotation)
         question_moment = question.mT @ question / count.clamp(max=QUESTION_TOKENS)
-        return (rotate_moment(static, positions[QUESTION_TOKENS:], frequencies) + question_moment) / 2
+        return (rotate_moment(static, positions[QUESTION_TOKENS:], rotation) + question_moment) / 2

@@ -25,3 +25,4 @@ SAMPLE_TOKENS = 16_384  # The clusters are fitted to at most so many keys, which
 PAGE_BITS = 6
 PAGE_SIZE = 2**PAGE_BITS  # The codes in a page of the cluster index. These pages hold no keys or values.
 FILL_BITS = PAGE_BITS + 1  # A page's record is its cluster, shifted by this, plus the number of codes in it.
+HEAD_DIMS = 64, 128, 256

@@ -25,13 +25,14 @@ from sparseattn_core.jit import with_fp_fusion
 
 # With so few registers, four programs fit on a multiprocessor, and hide each other's waits.
 _LAUNCH = {"TILE": 64, "num_warps": 4, "num_stages": 2, "maxnreg": 128}
+_WIDE_LAUNCH = _LAUNCH | {"TILE": 32}
 _PROGRAMS_ON_A_MULTIPROCESSOR, _MAX_SPLITS = 4, 128
 
 
 @with_fp_fusion
 @triton.jit(do_not_specialize=["num_splits"])
 def _dense_kernel(
-    q, new_keys, new_values, kv, slots, seq_lens, valid_mask, partials, scale, mask_stride, num_splits,
+    q, new_keys, new_values, kv, slots, seq_lens, valid_mask, partials, scale, mask_stride, num_splits, window,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, LANES: tl.constexpr, HEAD_DIM: tl.constexpr, TILE: tl.constexpr,
     USE_PDL: tl.constexpr,
 ):  # fmt: skip
@@ -39,15 +40,17 @@ def _dense_kernel(
     split, head = tl.program_id(0), tl.program_id(1).to(tl.int64)
     slot, kv_head, _ = locate(slots, head, KV_HEADS)
     seq_len, queries = tl.load(seq_lens + slot), load_queries(q, head, HEAD_DIM, GROUP, LANES)
-    split_len = tl.cdiv(seq_len, num_splits * TILE) * TILE
-    end = tl.minimum((split + 1) * split_len, seq_len)
-    if split == (seq_len - 1) // split_len:
+    oldest = 0 if window is None else tl.maximum(seq_len - window, 0)
+    split_len = tl.cdiv(seq_len - oldest, num_splits * TILE) * TILE
+    begin = oldest + split * split_len
+    end = tl.minimum(begin + split_len, seq_len)
+    if split == (seq_len - 1 - oldest) // split_len:
         store_token(kv, slot, kv_head, seq_len - 1, new_keys + head * HEAD_DIM, new_values + head * HEAD_DIM, HEAD_DIM)
 
     partial = empty_partial(HEAD_DIM, LANES)
-    valid_mask, first = valid_mask + slot * mask_stride, split * split_len + tl.arange(0, TILE)
+    valid_mask, first = valid_mask + slot * mask_stride, begin + tl.arange(0, TILE)
     next_valid = tl.load(valid_mask + first, first < end, other=0)  # Triton doesn't pipeline loads of single bytes.
-    for start in range(split * split_len, end, TILE):
+    for start in range(begin, end, TILE):
         positions, is_valid = start + tl.arange(0, TILE), next_valid != 0
         next_valid = tl.load(valid_mask + positions + TILE, positions + TILE < end, other=0)
         keys, values = load_tokens(kv, slot, kv_head, positions, positions < end, HEAD_DIM)
@@ -74,6 +77,7 @@ def dense_step_triton(
     seq_lens: Tensor,
     valid_mask: Tensor,
     slots: Tensor | None = None,
+    window: int | None = None,
 ) -> Tensor:
     """Store the new key and value (batch, KV heads, head dim) as each sequence's last token, and attend."""
     (batch_size, num_heads, head_dim), num_kv_heads = q.shape, kv.keys.shape[1]
@@ -87,8 +91,8 @@ def dense_step_triton(
     )
     _dense_kernel[num_splits, batch_size * num_kv_heads](
         q, *new_token, kv_argument(kv), slots, seq_lens, valid_mask, partials, scale, valid_mask.stride(0), num_splits,
-        KV_HEADS=num_kv_heads, GROUP=group, LANES=count_lanes(group), HEAD_DIM=head_dim, USE_PDL=pdl["USE_PDL"],
-        **_LAUNCH,
+        window, KV_HEADS=num_kv_heads, GROUP=group, LANES=count_lanes(group), HEAD_DIM=head_dim,
+        USE_PDL=pdl["USE_PDL"], **_LAUNCH if head_dim < 256 else _WIDE_LAUNCH,
     )  # fmt: skip
     _merge_dense_kernel[(batch_size * num_heads,)](
         partials, result, num_splits, HEAD_DIM=head_dim, SPLITS=max(triton.next_power_of_2(num_splits), 16), **pdl

@@ -8,6 +8,7 @@ An exception at any line leaves the cache right, for three reasons:
 """
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -60,8 +61,14 @@ class KVCache:
         return self.state.history.length
 
     def window(self, layer: int) -> int | None:
-        """A layer that has a sliding window is dense. It keeps every token all the same, for rewinding."""
+        """A layer that has a sliding window keeps every token all the same, for rewinding."""
         return self.state.origin.windows[layer] if self.state.origin else None
+
+    def layers_that_see(self, seq_len: int) -> Sequence[int]:
+        """Those that have no window, or one that holds so many tokens. Only they can be sparse."""
+        if self.state.origin is None or not any(windows := self.state.origin.windows):
+            return range(len(self.layers))
+        return [n for n in range(len(self.layers)) if (windows[n] or seq_len) >= seq_len]
 
     def recover(self) -> None:
         """Put right whatever an exception interrupted."""

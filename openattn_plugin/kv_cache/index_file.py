@@ -82,6 +82,8 @@ def save_index(path: str | Path, cache: KVCache, overwrite: bool) -> None:
     state, origin, document = cache.state, cache.state.origin, cache.state.document
     if origin is None or not (document or (state.queries and state.first_custom_mask is None)):
         raise InputError("This cache holds no prompt that the plugin has read. Make one with `openattn.index`.")
+    if len({(layer.storage.view.shape[1], layer.storage.view.shape[3]) for layer in cache.layers}) > 1:
+        raise UnsupportedError("The layers differ in their heads, so this cache can't be saved.")
     if cache.layers[0].storage.view.shape[1] != origin.fingerprint.architecture["KV heads"]:
         raise UnsupportedError("Under tensor parallelism a process has only some heads, and can't save an index.")
     if document:

@@ -3,6 +3,7 @@
 import torch
 
 from openattn_plugin.cli.timing.layer import SingleLayer
+from openattn_plugin.cluster_index.rope import NO_ROTATION
 from openattn_plugin.cluster_index.usage import new_usage
 from openattn_plugin.settings import Settings
 
@@ -23,12 +24,12 @@ def large_activations(length, batch=1):
 class Decoder(SingleLayer):
     """Prefills the first `prompt` tokens of q, k and v, and decodes the others one by one."""
 
-    def __init__(self, q, k, v, prompt, budget, backend="torch", valid_mask=None, frequencies=None, **settings):
+    def __init__(self, q, k, v, prompt, budget, backend="torch", valid_mask=None, rotation=NO_ROTATION, **settings):
         self.q, self.k, self.v, self.scale, self.usage = q, k, v, k.shape[-1] ** -0.5, new_usage(q)
         super().__init__(
             (q[:, :, :prompt], k[:, :, :prompt], v[:, :, :prompt]),
             torch.ones_like(k[:, 0, :, 0], dtype=torch.bool) if valid_mask is None else valid_mask.to(k.device),
-            torch.zeros(k.shape[-1] // 2) if frequencies is None else frequencies,
+            rotation,
             budget,
             Settings.from_preset(**{"preset": "paper", **settings}),
             backend,

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, GPT2Config
+from transformers import AutoModelForCausalLM, Gemma2Config
 
 import openattn_plugin as openattn
 from tests.openattn.tiny import cache_of, generate, llama, tokens
@@ -43,8 +43,8 @@ def test_it_decodes_as_apply_does_until_another_is_set(route, tmp_path):
 
 
 def test_a_model_that_is_not_supported_is_refused_as_it_loads():
-    with pytest.raises(ValueError, match="gpt2 models are not"):
-        AutoModelForCausalLM.from_config(GPT2Config(n_layer=1, n_embd=12), attn_implementation="openattention")
+    with pytest.raises(ValueError, match="cap on the attention's logits"):
+        AutoModelForCausalLM.from_config(Gemma2Config(num_hidden_layers=1), attn_implementation="openattention")
 
 
 @pytest.mark.parametrize("imports", ["openattn_plugin, transformers", "transformers.modeling_utils, openattn_plugin"])

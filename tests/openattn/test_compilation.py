@@ -17,8 +17,10 @@ def launch_all(capability):
     from openattn_plugin.kernels.flat import join
     from openattn_plugin.kernels.two_level import building
 
+    size = 256 if capability in (89, 100) else 128  # The first has the least shared memory, as 86 and 120 do.
+
     def stepped(length, budget, **options):
-        shape = {"batch": 1, "kv_heads": 1, "group": 4, "size": 128, "to": [torch.bfloat16]}
+        shape = {"batch": 1, "kv_heads": 1, "group": 4, "size": size, "to": [torch.bfloat16]}
         (decoder := Decoder.random(length + 1, length, budget, **shape, **options)).step()
         kv, batch = decoder.state
         return decoder, decoder.index, kv, replace(batch, backend="triton"), [decoder.k[:, :, 0].contiguous()] * 2
@@ -36,7 +38,9 @@ def launch_all(capability):
     building.encode_pages_triton(kv, index.positions, records, centres, known.weights)
     index.catch_up(kv, batch, [1])
     index.launch_step(q, new_token, scale, kv, batch, decoder.usage)
-    dense.dense_step_triton(q, new_token, scale, kv, batch.seq_lens, batch.valid_mask)
+    dense.dense_step_triton(
+        q, new_token, scale, kv, batch.seq_lens, batch.valid_mask, window=512 if size == 256 else None
+    )
     with mock.patch("openattn_plugin.kernels.two_level.step._FEW_HEADS", 0):
         index.attend(q, scale, paged(decoder.k[:, :, :64], decoder.v[:, :, :64]), batch, decoder.usage, slots)
 

@@ -9,8 +9,13 @@ pytest.importorskip("triton")
 
 
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)
-@pytest.mark.parametrize(("rows", "kv_heads", "group", "size"), [(2, 1, 1, 64), (129, 1, 7, 128), (333, 2, 3, 64)])
-def test_a_dense_step_appends_its_row_and_sees_neither_padding_nor_unused_rows(dtype, rows, kv_heads, group, size):
+@pytest.mark.parametrize(
+    ("rows", "kv_heads", "group", "size", "window"),
+    [(2, 1, 1, 64, None), (129, 1, 7, 128, None), (333, 2, 3, 64, None), (333, 1, 2, 256, 200), (40, 1, 2, 64, 41)],
+)
+def test_a_dense_step_appends_its_row_and_sees_only_valid_rows_in_its_window(
+    dtype, rows, kv_heads, group, size, window
+):
     from openattn_plugin.kernels.dense import dense_step_triton
 
     q = torch.randn(2, kv_heads * group, size).to(DEVICE, dtype)
@@ -24,8 +29,9 @@ def test_a_dense_step_appends_its_row_and_sees_neither_padding_nor_unused_rows(d
     kv.keys[:] = kv.values[:] = torch.nan
     storage.write(0, k[:, :, :-1], v[:, :, :-1])
     found = dense_step_triton(
-        q, (k[:, :, -1].contiguous(), v[:, :, -1].contiguous()), size**-0.5, kv, seq_lens, valid_mask
+        q, (k[:, :, -1].contiguous(), v[:, :, -1].contiguous()), size**-0.5, kv, seq_lens, valid_mask, None, window
     )
+    valid_mask = valid_mask & (torch.arange(rows, device=DEVICE) >= rows - (window or rows))
 
     def attention(dtype):
         keys, values = (x.to(dtype).repeat_interleave(group, dim=1) for x in (k, v))

@@ -35,7 +35,7 @@ def check_step(decoder):
 
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)
 @pytest.mark.parametrize(
-    ("size", "kv_heads", "group", "proxies"), [(64, 2, 3, True), (128, 1, 4, True), (64, 2, 1, False)]
+    ("size", "kv_heads", "group", "proxies"), [(64, 2, 3, True), (128, 1, 4, True), (256, 1, 1, False)]
 )
 def test_a_step_matches_the_pytorch_path(dtype, size, kv_heads, group, proxies):
     shape = {"batch": 1, "kv_heads": kv_heads, "group": group, "size": size}

@@ -8,7 +8,7 @@ import peft
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoModelForCausalLM, Cache, DynamicCache, GPT2Config
+from transformers import AutoModelForCausalLM, Cache, DynamicCache
 
 import openattn_plugin as openattn
 from tests.openattn.tiny import cache_of, generate, llama, tokens, with_cache
@@ -288,8 +288,7 @@ def test_prefill_has_stock_gradients_and_a_sparse_step_refuses_them():
         (llama, {"preset": "best"}, "preset must be"),
         (llama, {"top_row": 3}, "unknown key 'top_row'"),
         (llama, {"geometry": "nowhere.safetensors"}, "no file"),
-        (lambda: llama("gemma2"), {}, "gemma2 models are not"),  # It caps its logits.
-        (lambda: AutoModelForCausalLM.from_config(GPT2Config(n_layer=1, n_embd=12)), {}, "gpt2 models are not"),
+        (lambda: llama("gemma2"), {}, "gemma2 model is not supported, since it has a cap"),
         (lambda: torch.nn.Linear(1, 1), {}, "not a transformers model"),
     ],
 )

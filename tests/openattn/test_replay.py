@@ -9,12 +9,15 @@ import peft
 import pytest
 import torch
 from torch._dynamo.utils import counters
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import openattn_plugin as openattn
 from openattn_plugin.attention import break_even
 from openattn_plugin.cluster_index import layout
 from openattn_plugin.integrations.transformers import compiled, generation
+from openattn_plugin.integrations.transformers.adapter import Adapter
 from openattn_plugin.kv_cache import storage
+from tests.openattn.families import inputs_of, model_of
 from tests.openattn.tiny import forced, generate, llama, tokens
 from tests.support import DEVICE, ON_GPU, error, needs_gpu
 
@@ -55,6 +58,38 @@ def test_replayed_and_eager_steps_give_the_same_logits(budget, preset):
     assert (eager.replayed_steps, eager.eager_reasons) == (0, {"it was asked for": 4})
     assert (report.sparse_calls, report.dense_reasons) == (eager.sparse_calls, eager.dense_reasons)
     assert report.rows_read == pytest.approx(eager.rows_read, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("name", "head_dim", "budget"),
+    [("gemma3_text", 256, 0.3), ("granite", 64, 1.0), ("smollm3", 64, 1.0), ("llava", 64, 1.0), ("qwen3_vl", 64, 1.0)],
+)
+def test_other_families_are_replayed(name, head_dim, budget):
+    model, (token_ids, inputs) = model_of(name, head_dim).to(DEVICE, torch.half), inputs_of(name)
+    inputs = {key: x.to(DEVICE, torch.half if x.is_floating_point() else x.dtype) for key, x in inputs.items()}
+    found, report = answer(model, token_ids, 3, budget, **inputs)
+    expected, eager = answer(model, token_ids, 3, budget, {"compile": False, "backend": "torch"}, **inputs)
+    assert error(found, expected) < 0.02
+    assert (report.replayed_steps, report.sparse_calls) == (1, eager.sparse_calls)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen3", "gemma3_text", "glm4", "qwen3_vl"])
+def test_a_decoders_own_forward_neither_waits_for_the_device_nor_copies_from_the_host(name, monkeypatch):
+    """Either would break a capture."""
+    adapter, seen = Adapter(model_of(name)), []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            seen.append(operator.overloadpacket.__name__)
+            return operator(*args, **kwargs or {})
+
+    monkeypatch.setattr(compiled, "_compiled_layer_step", lambda: compiled._layer_step)
+    inputs = {"input_ids": tokens(1, 2), "position_ids": torch.full((2, 1), 9)}
+    with openattn.apply(adapter.model), Watch():
+        hidden = compiled.decoder_step(adapter, inputs, [lambda q, new_token, scale: q.clone()] * 2)
+    assert hidden.shape == (2, 1, 64)
+    assert seen.count("lift_fresh") == seen.count("attend_new_token") == 2  # The only host tensors are the tickets.
+    assert not set(seen) & {"_local_scalar_dense", "nonzero", "equal", "is_nonzero", "masked_select"}
 
 
 def test_growth_going_sparse_and_a_new_fit_each_cost_a_capture_and_no_compilation(monkeypatch):
@@ -147,10 +182,10 @@ def test_a_step_that_fails_between_layers_loses_nothing(monkeypatch, kind):
     expected, _ = answer(model, prompt, 4, 0.2, {"compile": False})
     step, calls = compiled._compiled_layer_step(), iter(range(99))
 
-    def failing(*arguments):
+    def failing(*arguments, **keywords):
         if next(calls) == 3:  # While the second step is captured.
             raise kind("no compiler")
-        return step(*arguments)
+        return step(*arguments, **keywords)
 
     monkeypatch.setattr(compiled, "_compiled_layer_step", lambda: failing)
     if kind is KeyboardInterrupt:
@@ -223,10 +258,10 @@ def test_sampling_is_as_seeded_in_stock_in_any_mode_and_emptying_the_allocator_h
 def test_another_thread_can_sample_during_a_capture(monkeypatch):
     step, draws = compiled._compiled_layer_step(), []
 
-    def sampling_step(*arguments):
+    def sampling_step(*arguments, **keywords):
         with ThreadPoolExecutor() as threads:
             draws.append(threads.submit(lambda: torch.rand(1, device=DEVICE).item()).result())
-        return step(*arguments)
+        return step(*arguments, **keywords)
 
     monkeypatch.setattr(compiled, "_compiled_layer_step", lambda: sampling_step)
     assert answer(small(), tokens(40), 4, 1.0)[1].replayed_steps == 2

@@ -42,7 +42,7 @@ class Ragged:
         layouts = tuple(decoder.batch(decoder.length).layouts[0] for decoder in self.alone)
         seq_lens = self.valid_mask.new_tensor(lens, dtype=torch.int32)
         self.batch = DecodeBatch(seq_lens, self.valid_mask, lens, lens, layouts, first.settings, first.backend)
-        index = self.clusters.prepare(self.kv, self.batch, self.queries, first.frequencies)
+        index = self.clusters.prepare(self.kv, self.batch, self.queries, first.rotation)
         q, chosen = torch.cat([self.alone[slot].query for slot in slots]), seq_lens.new_tensor(slots)
         chosen = None if slots == list(range(len(lens))) else chosen
         return index.attend(q, first.scale, self.kv, self.batch, new_usage(q), chosen), expected

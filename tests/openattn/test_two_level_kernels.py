@@ -50,7 +50,7 @@ def check_step(decoder):
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)
 @pytest.mark.parametrize(
     ("size", "kv_heads", "group", "proxies"),
-    [(64, 2, 3, True), (128, 1, 4, True), (64, 2, 1, False), (128, 1, 7, True)],
+    [(64, 2, 3, True), (128, 1, 4, True), (256, 1, 1, False), (128, 1, 7, True)],
 )
 def test_a_step_matches_the_pytorch_path(dtype, size, kv_heads, group, proxies):
     decoder = decoder_on_triton(1114, 1111, 0.1, dtype, size=size, kv_heads=kv_heads, group=group, proxies=proxies)

@@ -8,6 +8,7 @@ from openattn_plugin.cluster_index.batch import DecodeBatch
 from openattn_plugin.cluster_index.layer import LayerIndex
 from openattn_plugin.cluster_index.layout import choose_layout
 from openattn_plugin.cluster_index.queries import QueryMemory
+from openattn_plugin.cluster_index.rope import Rotation
 from openattn_plugin.kv_cache.storage import ContiguousStorage, Storage
 from openattn_plugin.settings import Settings
 from sparseattn_core.backends import Backend
@@ -18,14 +19,14 @@ class SingleLayer:
         self,
         prompt: tuple[Tensor, Tensor, Tensor],
         valid_mask: Tensor,
-        frequencies: Tensor,
+        rotation: Rotation,
         budget: float,
         settings: Settings,
         backend: Backend,
     ) -> None:
         """`prompt` has the last queries, and all the keys and values. `valid_mask` covers the tokens to come too."""
         q, k, v = prompt
-        self.valid_mask, self.frequencies = valid_mask, frequencies
+        self.valid_mask, self.rotation = valid_mask, rotation
         self.budget, self.settings, self.backend = budget, settings, backend
         self.storage: Storage = ContiguousStorage.empty_like(k)
         self.clusters, self.length, self.prompt_len = LayerIndex(), 0, k.shape[2]
@@ -36,7 +37,7 @@ class SingleLayer:
 
     def record_queries(self, q: Tensor) -> None:
         prompt_mask = self.valid_mask[:, : self.prompt_len]
-        self.queries = QueryMemory.empty(q).with_queries(q, self._positions, prompt_mask, self.frequencies)
+        self.queries = QueryMemory.empty(q).with_queries(q, self._positions, prompt_mask, self.rotation)
 
     def append(self, k: Tensor, v: Tensor) -> None:
         self.storage.reserve(self.length, self.length + k.shape[2])
@@ -50,7 +51,7 @@ class SingleLayer:
 
     def prepared_index(self, batch: DecodeBatch) -> ClusterIndex:
         self.storage.reserve(self.length, max(batch.host_lens))
-        return self.clusters.prepare(self.storage.view, batch, self.queries, self.frequencies)
+        return self.clusters.prepare(self.storage.view, batch, self.queries, self.rotation)
 
     @torch.no_grad()
     def decode(self, q: Tensor, scale: float, usage: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from openattn_plugin.cli.timing.workload import HEAD_DIM, HEADS, KV_HEADS, STEPS, Workload
-from openattn_plugin.cluster_index.rope import rotate
+from openattn_plugin.cluster_index.rope import Rotation, rotate
 from openattn_plugin.integrations.transformers.cache import OpenAttentionCache
 from openattn_plugin.kv_cache.cache import KVCache, LayerCache
 from openattn_plugin.kv_cache.history import TokenHistory
@@ -47,7 +47,7 @@ def model_for(workload: Workload) -> Any:
         layer.mlp.down_proj.weight.div_(64)[0] = 0  # Small, since the norms no longer hold the others' size down.
         attention.o_proj.weight.div_(4)[0] = 0
         q, k, v = workload.inputs(step)
-        q, k = (rotate(x, -workload.positions[step - STEPS, None], workload.frequencies) for x in (q, k))
+        q, k = (rotate(x, -workload.positions[step - STEPS, None], Rotation(workload.frequencies)) for x in (q, k))
         for projection, recorded in ((attention.q_proj, q), (attention.k_proj, k), (attention.v_proj, v)):
             projection.weight.div_(16)[:, 0] = recorded.flatten()
     return model

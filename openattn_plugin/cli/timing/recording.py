@@ -47,8 +47,8 @@ class Recording:
             torch.cat([getattr(cache.layers[n], term) for n in layers]).cpu() for term in ("keys", "values")
         )
         plain = torch.stack(outputs).unflatten(-1, (-1, keys.shape[-1])).transpose(1, 2).cpu()
-        queries = rotate(plain, torch.arange(len(token_ids))[-_QUERIES:], adapter.frequencies)
-        return cls(queries.half(), keys.half(), values.half(), adapter.frequencies.float().cpu())
+        queries = rotate(plain, torch.arange(len(token_ids))[-_QUERIES:], rotation := adapter.rotation(0))
+        return cls(queries.half(), keys.half(), values.half(), rotation.frequencies.float().cpu())
 
     def save(self, path: Path) -> None:
         save_artifact(path, _RecordingHeader(), vars(self), overwrite=False)

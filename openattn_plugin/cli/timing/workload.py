@@ -9,7 +9,7 @@ from torch import Tensor
 
 from openattn_plugin.cli.timing.layer import SingleLayer
 from openattn_plugin.cli.timing.recording import Recording
-from openattn_plugin.cluster_index.rope import rotate
+from openattn_plugin.cluster_index.rope import Rotation, rotate
 from openattn_plugin.settings import Settings
 from sparseattn_core.backends import choose_backend
 
@@ -43,8 +43,8 @@ class Workload:
             frequencies * len(recorded) > 8 * torch.pi, frequencies * min(len(recorded) / tokens, 1)
         ).repeat(2)
         self.positions = torch.arange(length, device=device)
-        queries = rotate(queries, -recorded[-queries.shape[2] :], frequencies).flatten(0, 1)
-        keys, values = rotate(keys, -recorded, frequencies).flatten(0, 1), values.flatten(0, 1)
+        queries = rotate(queries, -recorded[-queries.shape[2] :], Rotation(frequencies)).flatten(0, 1)
+        keys, values = rotate(keys, -recorded, Rotation(frequencies)).flatten(0, 1), values.flatten(0, 1)
         queries = queries[:, -length:].unflatten(0, (len(keys), -1))
         # The first token is the model's sink, and there is only one. The last tokens are those before the queries.
         source = ((self.positions - length) % (len(recorded) - 1) + 1).where(self.positions > 0, 0)
@@ -64,7 +64,7 @@ class Workload:
             return torch.stack(heads, dim=1).flatten(0, 1)
 
         def with_rope(x: Tensor) -> Tensor:
-            return rotate(x, self.positions[-x.shape[1] :], self.frequencies).to(dtype)
+            return rotate(x, self.positions[-x.shape[1] :], Rotation(self.frequencies)).to(dtype)
 
         self.q = torch.stack([with_rope(grouped(joined(queries, n))) for n in range(batch)])
         self.k = torch.stack([with_rope(extended(joined(keys, n))) for n in range(batch)])
@@ -77,7 +77,9 @@ class Workload:
 
     def prefilled_layer(self) -> SingleLayer:
         valid_mask = torch.ones(self.batch, self.tokens + STEPS, dtype=torch.bool, device=self.device)
-        return SingleLayer(self.prompt(), valid_mask, self.frequencies, self.budget, self.settings, self.backend)
+        return SingleLayer(
+            self.prompt(), valid_mask, Rotation(self.frequencies), self.budget, self.settings, self.backend
+        )
 
     def inputs(self, step: int) -> tuple[Tensor, ...]:
         """The query, key and value of one decode step: (batch, heads, 1, head dim)."""

@@ -1,26 +1,28 @@
 """All that the plugin knows of a transformers model."""
 
 import inspect
+from functools import cached_property
 from typing import Any
 
-import torch
 from accelerate.utils import align_module_device
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from openattn_plugin.cluster_index.rope import NO_ROTATION, Rotation
+from openattn_plugin.integrations.transformers.features import refusal, require_supported
+from openattn_plugin.integrations.transformers.model_rope import ModelRope
+from openattn_plugin.integrations.transformers.trial import Behaviour, behaviour_of
 from openattn_plugin.kv_cache.index_file import Destination
 from openattn_plugin.kv_cache.origin import Origin, Rope
 from sparseattn_core.errors import UnsupportedError
 from sparseattn_core.fingerprint import Fingerprint
 from sparseattn_core.weights import Stamp, stamp_of
 
-_MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 CACHE_KEYWORDS = ("cache", "past_key_values")  # transformers 5.27 takes both, and 5.17 only the second.
 
 
-def require_supported(config: Any) -> None:
-    if config.model_type not in _MODEL_TYPES:
-        raise UnsupportedError(f"{config.model_type} models are not supported. Use one of: {', '.join(_MODEL_TYPES)}.")
+def cache_keyword_of(module: nn.Module) -> str | None:
+    return next((name for name in CACHE_KEYWORDS if name in inspect.signature(type(module).forward).parameters), None)
 
 
 def given_cache(keywords: dict[str, Any]) -> Any:
@@ -34,7 +36,10 @@ def empty_like_output(module: nn.Module) -> Tensor:
 
 
 class Adapter:
-    """The parts of a decoder-only model, which may be wrapped by peft or `torch.compile`."""
+    """The parts of a language model, which may be wrapped by a vision model, peft or `torch.compile`.
+
+    Layers are numbered among those that cache keys and values. Whatever concerns them needs the weights, for a trial.
+    """
 
     def __init__(self, wrapped: Any) -> None:
         modules = wrapped.modules() if hasattr(wrapped, "modules") else ()
@@ -46,48 +51,64 @@ class Adapter:
             raise UnsupportedError("Prefix tuning is not supported, since peft fills a cache of its own.")
         if (getattr(getattr(self.model.config, "distributed_config", None), "pp_size", None) or 1) > 1:
             raise UnsupportedError("Pipeline parallelism is not supported. Use tensor parallelism or a device_map.")
-        self.decoder = self.model.base_model
-        self.attentions = [layer.self_attn for layer in self.decoder.layers]
-        # Qwen's attention modules know their own window. Mistral's all have the config's, and Llama's none.
-        shared = self.model.config.sliding_window if self.model.config.model_type == "mistral" else None
-        self.windows: list[int | None] = [getattr(module, "sliding_window", shared) for module in self.attentions]
+        self.decoder = self.model.get_decoder()
+        if (cache_keyword := cache_keyword_of(self.decoder)) is None:
+            raise refusal(self.model.config, "no cache of keys and values")
+        self.cache_keyword, self.rope = cache_keyword, ModelRope(self.decoder)
         self.parameter_names = list(inspect.signature(type(self.decoder).forward).parameters)[1:]
-        self.cache_keyword = next(name for name in CACHE_KEYWORDS if name in self.parameter_names)
 
-    @property
-    def frequencies(self) -> Tensor:
-        return self.decoder.rotary_emb.inv_freq
+    @cached_property
+    def behaviour(self) -> Behaviour:
+        return behaviour_of(self.decoder, self.cache_keyword, lambda: self.like_embeddings().device)
+
+    @cached_property
+    def attentions(self) -> list[Any]:
+        return [self.decoder.get_submodule(layer.name) for layer in self.behaviour.layers]
+
+    @cached_property
+    def windows(self) -> tuple[int | None, ...]:
+        return tuple(layer.window for layer in self.behaviour.layers)
+
+    @cached_property
+    def blocks(self) -> list[Any]:
+        """Each layer's module in the decoder's list, with its attention, norms and feed-forward part."""
+        paths = [layer.name.split(".") for layer in self.behaviour.layers]
+        ends = [next((n + 1 for n, part in enumerate(path) if part.isdigit()), len(path)) for path in paths]
+        return [self.decoder.get_submodule(".".join(path[:end])) for path, end in zip(paths, ends, strict=True)]
 
     @property
     def num_layers(self) -> int:
         """Those that run. Early-exit drafting lowers it for a while."""
-        return min(self.decoder.config.num_hidden_layers, len(self.attentions))
+        depth = self.decoder.config.num_hidden_layers
+        return sum(layer.layer_idx < depth for layer in self.behaviour.layers)
 
-    @property
-    def has_length_dependent_rope(self) -> bool:
-        return "dynamic" in (kind := self.decoder.rotary_emb.rope_type) or kind == "longrope"
+    def rotation(self, layer: int, rope: Rope | None = None) -> Rotation:
+        """With the model's frequencies as they are now, or with those of `rope`."""
+        if (table := self.behaviour.layers[layer].rope_table) is None:
+            return NO_ROTATION
+        frequencies = self.rope.frequencies(table) if rope is None else self.rope.split(rope)[table]
+        return Rotation(frequencies, self.behaviour.layers[layer].is_interleaved)
 
-    def rope(self, seq_len: int, rounded_to: torch.dtype | None = None) -> Rope:
-        """The RoPE that the model gives an input of this length. With a dtype, what its config gives in that dtype."""
-        rotary = self.decoder.rotary_emb
-        if rounded_to or self.has_length_dependent_rope:
-            with torch.device("cpu"):
-                rotary = type(rotary)(rotary.config).to(rounded_to or rotary.original_inv_freq.dtype)
-                rotary(torch.empty(0), torch.tensor([[seq_len - 1]]))
-        return Rope(frequencies=rotary.inv_freq.tolist(), scaling=float(rotary.attention_scaling), seq_len=seq_len)
+    def _norm(self, layer: int) -> nn.Module:
+        """A module of the layer that LoRAs and quantisers leave alone, or the embeddings if it has none."""
+        block = self.blocks[layer]
+        norms = (x for x in block.children() if "Norm" in type(x).__name__ and getattr(x, "weight", None) is not None)
+        first: Any = getattr(block, "input_layernorm", None)
+        return first if getattr(first, "weight", None) is not None else next(norms, self.decoder.get_input_embeddings())
 
-    def reset_rope(self) -> None:
-        """Dynamic scaling keeps the frequencies of the longest input since the last short one."""
-        if self.has_length_dependent_rope:
-            self.decoder.rotary_emb(self.frequencies, self.frequencies.new_zeros(1, 1, dtype=torch.int64))
+    def like_embeddings(self) -> Tensor:
+        return empty_like_output(self.decoder.get_input_embeddings())
 
-    def first_keys_and_values(self, token_ids: Tensor) -> tuple[Tensor, Tensor]:
-        """The first layer's, before RoPE: (batch, KV heads, tokens, head dim)."""
-        attention = self.attentions[0]
-        hidden = self.decoder.layers[0].input_layernorm(self.decoder.embed_tokens(token_ids))
-        keys, values = (x(hidden).unflatten(-1, (-1, attention.head_dim)) for x in (attention.k_proj, attention.v_proj))
-        keys = attention.k_norm(keys) if hasattr(attention, "k_norm") else keys
-        return keys.transpose(1, 2), values.transpose(1, 2)
+    def like_layer(self, layer: int) -> Tensor:
+        return empty_like_output(self._norm(layer))
+
+    def require_rewindable(self, action: str) -> None:
+        if self.behaviour.has_recurrent_state:
+            raise UnsupportedError(f"A recurrent layer's state can't be rewound, so this model can't {action}.")
+
+    def require_equal_layers(self, action: str) -> None:
+        if len({layer[2:5] for layer in self.behaviour.layers}) > 1:
+            raise UnsupportedError(f"The layers differ in their heads, so this model can't {action}.")
 
     @property
     def is_tensor_parallel(self) -> bool:
@@ -97,7 +118,7 @@ class Adapter:
         """The query heads that this process has."""
         if not self.is_tensor_parallel:
             return slice(None)
-        mesh, share = self.model._device_mesh, self.model.config.num_attention_heads // self.model.tp_size
+        mesh, share = self.model._device_mesh, self.decoder.config.num_attention_heads // self.model.tp_size
         rank = mesh.get_local_rank("tp" if mesh.ndim > 1 else None)
         return slice(rank * share, (rank + 1) * share)
 
@@ -106,27 +127,23 @@ class Adapter:
             raise UnsupportedError(f"Under tensor parallelism a process has only some heads, and can't {action}.")
 
     def fingerprint(self) -> Fingerprint:
-        config = self.model.config
+        config, first = self.decoder.config, self.behaviour.layers[0]
         architecture = {
             "type": config.model_type,
             "layers": len(self.attentions),
-            "heads": config.num_attention_heads,
-            "KV heads": config.num_key_value_heads,
-            "head size": self.attentions[0].head_dim,
+            "heads": config.num_attention_heads if self.is_tensor_parallel else first.num_heads,
+            "KV heads": config.num_key_value_heads if self.is_tensor_parallel else first.num_kv_heads,
+            "head size": first.head_dim,
         }
-        modules = [self.decoder.embed_tokens, *(layer.input_layernorm for layer in self.decoder.layers)]
+        modules = [self.decoder.get_input_embeddings(), *map(self._norm, range(len(self.attentions)))]
         return Fingerprint.of(architecture, ((module, "weight") for module in modules))
 
     def origin(self) -> Origin:
-        return Origin(self.fingerprint(), self.model.config.name_or_path, tuple(self.windows))
+        return Origin(self.fingerprint(), self.model.config.name_or_path, self.windows)
 
     def stamp(self) -> Stamp:
-        rotary = self.decoder.rotary_emb
-        frequencies = rotary.original_inv_freq if self.has_length_dependent_rope else rotary.inv_freq
-        rope = tuple(frequencies.tolist()), rotary.attention_scaling, str(rotary.config.rope_parameters)
-        return stamp_of(self.decoder, rope)
+        return stamp_of(self.decoder, self.rope.stamp())
 
     def destination(self) -> Destination:
-        like_layers = [empty_like_output(layer.input_layernorm) for layer in self.decoder.layers]
-        like_embeddings = empty_like_output(self.decoder.embed_tokens)
-        return Destination(self.origin(), self.model.config.vocab_size, like_embeddings, like_layers)
+        like_layers = list(map(self.like_layer, range(len(self.attentions))))
+        return Destination(self.origin(), self.decoder.config.vocab_size, self.like_embeddings(), like_layers)

@@ -10,7 +10,7 @@ from torch import Tensor
 from openattn_plugin.attention.planner import Planner
 from openattn_plugin.attention.report import Report
 from openattn_plugin.cluster_index.geometry import Geometry
-from openattn_plugin.integrations.transformers.adapter import Adapter, empty_like_output
+from openattn_plugin.integrations.transformers.adapter import Adapter
 from openattn_plugin.integrations.transformers.cache import OpenAttentionCache
 from openattn_plugin.integrations.transformers.origin_check import stamped_origin
 from openattn_plugin.integrations.transformers.patch import Patch
@@ -37,7 +37,7 @@ def apply(
     """Switch sparse decoding on.
 
     Args:
-        model: A transformers Llama, Mistral, Qwen2 or Qwen3.
+        model: A transformers language model, or a vision model that has one.
         budget: The share of the cached tokens that a query reads. With none, the plugin takes a safe one for the
             length, and stays dense where sparse attention would be slower.
         geometry: A `Geometry`, a path, or `hf://owner/repo/file`. With none, the prompt's own queries stand for it.
@@ -73,15 +73,15 @@ def prefill(model: Any, prompt: Tensor | list[int], attention_mask: Tensor | Non
         raise InputError(
             f"Give token ids, (tokens,) or (batch, tokens), not {token_ids.dtype} {list(token_ids.shape)}."
         )
-    if token_ids.min() < 0 or token_ids.max() >= adapter.model.config.vocab_size:
+    if token_ids.min() < 0 or token_ids.max() >= adapter.decoder.config.vocab_size:
         raise InputError("A token id is outside the model's vocabulary. Use the model's own tokenizer.")
     inputs = {"input_ids": token_ids}
     if attention_mask is not None:  # Positions as `generate()` counts them.
         attention_mask = torch.atleast_2d(torch.as_tensor(attention_mask))
         inputs |= {"attention_mask": attention_mask, "position_ids": (attention_mask.cumsum(-1) - 1).clamp(min=0)}
-    device = empty_like_output(adapter.decoder.embed_tokens).device
+    device = adapter.like_embeddings().device
     cache = OpenAttentionCache()
-    adapter.reset_rope()
+    adapter.rope.reset()
     adapter.decoder(**{name: value.to(device) for name, value in inputs.items()}, **{adapter.cache_keyword: cache})
     return cache
 
@@ -90,7 +90,8 @@ def index(model: Any, document_ids: Tensor | list[int], attention_mask: Tensor |
     """Prefill and cluster a document once, with the settings of the active `apply`, for any number of questions."""
     if not (patch := Patch.find(model)) or not (runner := patch.runner()):
         raise InputError("`index` takes its settings from the plugin. Call it inside `openattn.apply(model)`.")
+    runner.adapter.require_rewindable("index a document")
     cache = prefill(model, document_ids, attention_mask)
     cache.kv.set_origin(stamped_origin(runner.adapter, max(1, *cache.kv.state.history.num_valid)))
-    runner.planner.index_document(cache.kv, runner.adapter.frequencies)
+    runner.planner.index_document(cache.kv, runner.adapter.rotation)
     return cache

@@ -26,6 +26,7 @@ def geometries_so_far(
     """The geometry after each prompt, going on from `earlier`."""
     adapter = Adapter(model)
     adapter.require_all_heads("calibrate a geometry")
+    adapter.require_equal_layers("calibrate a geometry")
     origin = {
         "fingerprint": adapter.fingerprint(),
         "model": adapter.model.config.name_or_path,

@@ -4,6 +4,7 @@ The compiler never sees the cache, so every layer, length and prompt shares one 
 own route compiles the whole model with its cache's tensors, and so again whenever those are new.
 """
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,12 +13,13 @@ import torch
 from torch import Tensor
 
 from openattn_plugin.attention.replay import Attend
+from openattn_plugin.integrations.transformers.adapter import Adapter
 from openattn_plugin.integrations.transformers.routing import STEP_KEYWORD
 from sparseattn_core.tickets import issue_ticket
 
 
-def _layer_step(layer: Any, hidden: Tensor, rope: tuple[Tensor, Tensor], ticket: Tensor) -> Tensor:
-    return layer.forward(hidden, position_embeddings=rope, **{STEP_KEYWORD: ticket})
+def _layer_step(layer: Any, ticket: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    return layer.forward(*args, **kwargs, **{STEP_KEYWORD: ticket})
 
 
 @functools.cache
@@ -27,10 +29,12 @@ def _compiled_layer_step() -> Callable[..., Tensor]:
     return torch.compile(_layer_step, options={"coordinate_descent_tuning": True, "realize_opcount_threshold": 6})
 
 
-def decoder_step(decoder: Any, token_ids: Tensor, positions: Tensor, attends: Sequence[Attend]) -> Tensor:
-    """The last hidden states (batch, 1, width)."""
-    hidden = decoder.embed_tokens(token_ids)
-    rope = decoder.rotary_emb(hidden, positions)
-    for layer, attend in zip(decoder.layers, attends, strict=False):
-        hidden = _compiled_layer_step()(layer, hidden, rope, issue_ticket(attend))
-    return decoder.norm(hidden)
+def decoder_step(adapter: Adapter, inputs: dict[str, Tensor], attends: Sequence[Attend]) -> Tensor:
+    """The last hidden states (batch, 1, width), from the decoder's own `forward` on compiled layers and no cache."""
+    decoder, compiled = copy.copy(adapter.decoder), list(map(copy.copy, adapter.blocks))
+    for stand_in, block, attend in zip(compiled, adapter.blocks, attends, strict=False):
+        stand_in.forward = functools.partial(_compiled_layer_step(), block, issue_ticket(attend))
+    vars(decoder)[adapter.behaviour.layers[0].name.partition(".")[0]] = compiled
+    # A mask with four axes is passed on as it is. To make one, transformers would wait for the device.
+    mask = inputs["position_ids"].new_empty(inputs["position_ids"].shape[-2], 1, 1, 1, dtype=torch.bool)
+    return type(decoder).forward(decoder, **inputs, attention_mask=mask, use_cache=False)[0]

@@ -24,6 +24,7 @@ from openattn_plugin.kv_cache.cache import KVCache
 from openattn_plugin.kv_cache.rewinding import rewind_by_length, rewind_to
 from sparseattn_core.errors import InputError
 
+_OUR_KINDS = None, "hybrid"  # Gemma's checkpoints name the second, which transformers takes for its default.
 # Threads that ask about one index take turns. The lock isn't the cache's own, so that the cache can be copied.
 _TURNS: weakref.WeakKeyDictionary[OpenAttentionCache, Any] = weakref.WeakKeyDictionary()
 
@@ -39,7 +40,7 @@ def generate_with_cache(
         return next((value for value in values if value is not None), None)
 
     cache = given_cache(kwargs)
-    if cache is None and option("use_cache") is not False and option("cache_implementation") is None:
+    if cache is None and option("use_cache") is not False and option("cache_implementation") in _OUR_KINDS:
         cache = OpenAttentionCache()
     if not isinstance(cache, OpenAttentionCache):
         return generate(*args, **kwargs)
@@ -50,7 +51,9 @@ def generate_with_cache(
     if option("cache_implementation") is not None:  # The cache that is given overrides the kind in a config.
         kwargs["cache_implementation"] = None
     with _TURNS.setdefault(cache, threading.RLock()), ExitStack() as cleanup:
-        runner.adopt(cache.kv)
+        if cache.recurrent and not _only_goes_on(cache, keywords, option):
+            cache.reset()
+        runner.adopt(cache)
         input_len = _rewind(cache.kv, keywords, option)
         if not _has_rope_for_input(cache.kv, adapter, keywords):
             cache = OpenAttentionCache()
@@ -64,7 +67,7 @@ def generate_with_cache(
             answer.eager_reason = unsupported_device_reason(adapter) or unsupported_call_reason(adapter, option)
         if answer.eager_reason is None:
             recorder = cleanup.enter_context(borrowed_recorder(adapter.decoder.device))
-            answer.replayer = Replayer(partial(decoder_step, adapter.decoder), recorder)
+            answer.replayer = Replayer(partial(decoder_step, adapter), recorder)
             cleanup.callback(answer.replayer.drop_graph)
         try:  # Not `finally`, whose own line an interrupt could skip.
             ANSWERS[cache] = answer
@@ -88,6 +91,18 @@ def _inferred_mask(token_ids: Tensor, option: Callable[[str], Any]) -> Tensor:
     return token_ids != int(padding)
 
 
+def _only_goes_on(cache: OpenAttentionCache, keywords: dict[str, Any], option: Callable[[str], Any]) -> bool:
+    """Whether each slot's tokens begin its input. A recurrent state can't be rewound, so other inputs are read anew."""
+    token_ids, mask, history = _token_ids(keywords), keywords.get("attention_mask"), cache.kv.state.history
+    if token_ids is None or (mask is not None and mask.shape[1] > token_ids.shape[1]):
+        return True  # The input leaves the cached tokens out.
+    copies = max(option("num_beams") or 1, option("num_return_sequences") or 1)
+    if cache.recurrent_len != history.length or len(token_ids) != len(history.num_valid) or copies > 1:
+        return False
+    shared = history.shared_prefixes(token_ids[:, :-1], _inferred_mask(token_ids, option) if mask is None else mask)
+    return bool((shared.diagonal() == history.length).all())
+
+
 def _rewind(cache: KVCache, keywords: dict[str, Any], option: Callable[[str], Any]) -> int:
     """Make the cache a prefix of the input, and give the input's whole length."""
     token_ids, embeddings, mask = _token_ids(keywords), keywords.get("inputs_embeds"), keywords.get("attention_mask")
@@ -108,11 +123,11 @@ def _rewind(cache: KVCache, keywords: dict[str, Any], option: Callable[[str], An
 def _has_rope_for_input(cache: KVCache, adapter: Adapter, keywords: dict[str, Any]) -> bool:
     """False if the input's length calls for other frequencies than an index's keys have, so it must be read anew."""
     origin = cache.state.origin
-    if not (adapter.has_length_dependent_rope and cache.state.document and origin and origin.rope):
+    if not (adapter.rope.depends_on_length and cache.state.document and origin and origin.rope):
         return True
-    adapter.reset_rope()
+    adapter.rope.reset()
     token_ids, mask = _token_ids(keywords), keywords.get("attention_mask")
-    if origin.rope.is_close(adapter.rope(token_ids.shape[1] if mask is None else int(mask.sum(-1).max()))):
+    if origin.rope.is_close(adapter.rope.at(token_ids.shape[1] if mask is None else int(mask.sum(-1).max()))):
         return True
     if mask is not None and mask.shape != token_ids.shape:
         raise InputError(

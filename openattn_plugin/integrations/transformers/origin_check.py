@@ -4,17 +4,16 @@ A fingerprint is not enough: it is made to survive LoRAs, quantisation and RoPE 
 works out a few of them again, which is called a probe. In memory that happens only when the model's stamp has changed.
 """
 
-import copy
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from openattn_plugin.cluster_index.rope import cos_sin, rotate
-from openattn_plugin.integrations.transformers.adapter import Adapter, empty_like_output
+from openattn_plugin.cluster_index.rope import rotate
+from openattn_plugin.integrations.transformers.adapter import Adapter
 from openattn_plugin.kv_cache.cache import KVCache
 from openattn_plugin.kv_cache.history import UNKNOWN_TOKEN
 from openattn_plugin.kv_cache.origin import Origin, Rope
@@ -32,7 +31,7 @@ _OTHER_WEIGHTS = (
 )
 
 
-class _Rotation(NamedTuple):
+class _Placement(NamedTuple):
     rope: Rope
     counts_padding: bool  # A plain forward call counts padding towards the positions, and `generate()` doesn't.
 
@@ -45,7 +44,7 @@ def stamped_origin(adapter: Adapter, seq_len: int) -> Origin:
     stamp = adapter.stamp()
     return replace(
         adapter.origin(),
-        rope=adapter.rope(seq_len),
+        rope=adapter.rope.at(seq_len),
         weights_digest=stamp.digest,
         stamp=stamp,
         rounding=_rounding(adapter),
@@ -59,16 +58,16 @@ def require_same_model(cache: KVCache, adapter: Adapter) -> None:
     if (stamp := adapter.stamp()) == origin.stamp:
         return
     origin.fingerprint.require_same(adapter.fingerprint(), "The index", "Use it with the model that made it.")
-    cache.require_dtype(0, empty_like_output(adapter.decoder.layers[0].input_layernorm).dtype)
-    if origin.windows != tuple(adapter.windows):
+    cache.require_dtype(0, adapter.like_layer(0).dtype)
+    if origin.windows != adapter.windows:
         raise MismatchError("The index was made with other sliding windows. Index the document with this model.")
-    if origin.rope and not origin.rope.is_close(adapter.rope(origin.rope.seq_len)):
+    if origin.rope and not origin.rope.is_close(adapter.rope.at(origin.rope.seq_len)):
         raise MismatchError(_OTHER_ROPE.format("The index"))
     valid_mask = cache.state.history.valid_mask[0]
     if document:  # A question may have overwritten its tail.
         length = document.tail_start if document.tail_start >= _PROBE_TOKENS else cache.length
         valid_mask = document.history.valid_mask[document.sources[0], :length]
-    ropes = [origin.rope or adapter.rope(len(valid_mask))]
+    ropes = [origin.rope or adapter.rope.at(len(valid_mask))]
     _Probe(cache, valid_mask, adapter, stamp).match(ropes, _rounding_tolerance(origin, adapter), "The index")
     cache.set_origin(replace(origin, stamp=stamp, weights_digest=stamp.digest))
 
@@ -77,9 +76,9 @@ def accept_loaded(cache: KVCache, length: int, adapter: Adapter, source: str) ->
     """Raise unless the model makes the cache's first `length` keys and values, and give the cache its stamp."""
     origin, stamp, valid_mask = cache.state.origin, adapter.stamp(), cache.state.history.valid_mask
     assert origin is not None
-    rope = adapter.rope(origin.rope.seq_len if origin.rope else max(int(valid_mask[:, :length].sum(-1).max()), 1))
+    rope = adapter.rope.at(origin.rope.seq_len if origin.rope else max(int(valid_mask[:, :length].sum(-1).max()), 1))
     # `model.to(dtype)` rounds the frequencies too. A file that doesn't say what they were may have had any of these.
-    ropes = [rope, *(adapter.rope(rope.seq_len, dtype) for dtype in (torch.float32, torch.bfloat16, torch.float16))]
+    ropes = [rope, *(adapter.rope.at(rope.seq_len, dtype) for dtype in (torch.float32, torch.bfloat16, torch.float16))]
     if origin.rope:
         if not origin.rope.is_close(rope) and not (
             any(map(origin.rope.is_close, ropes)) and any(map(rope.is_close, ropes[1:]))
@@ -92,7 +91,7 @@ def accept_loaded(cache: KVCache, length: int, adapter: Adapter, source: str) ->
     tolerance = _SAME_WEIGHTS_TOLERANCE if may_be_same else _rounding_tolerance(origin, adapter)
     found = _Probe(cache, valid_mask[0, :length], adapter, stamp).match(ropes, tolerance, source)
     if not found.rope.is_close(rope):
-        _rotate_again(cache, found, rope)
+        _rotate_again(cache, adapter, found, rope)
     rounding = max(origin.rounding, _rounding(adapter))
     cache.set_origin(replace(origin, rope=rope, weights_digest=stamp.digest, stamp=stamp, rounding=rounding))
 
@@ -109,14 +108,23 @@ def _rounding_tolerance(origin: Origin, adapter: Adapter) -> float:
     return max(8 * origin.rounding, 8 * _rounding(adapter), 2e-4)
 
 
-def _rotate_again(cache: KVCache, old: _Rotation, new: Rope) -> None:
+def _rotate_again(cache: KVCache, adapter: Adapter, old: _Placement, new: Rope) -> None:
     """A rounded frequency is off by whole turns after some thousand tokens."""
     positions = old.positions(cache.state.history.valid_mask)[:, None]
-    for layer in cache.layers:
+    for n, layer in enumerate(cache.layers):
         keys, values = layer.storage.read(0, cache.length)
-        plain = rotate(at_least_float32(keys), -positions.to(keys.device), torch.tensor(old.rope.frequencies))
-        layer.storage.write(0, rotate(plain, positions.to(keys.device), torch.tensor(new.frequencies)), values)
+        plain = rotate(at_least_float32(keys), -positions.to(keys.device), adapter.rotation(n, old.rope))
+        layer.storage.write(0, rotate(plain, positions.to(keys.device), adapter.rotation(n, new)), values)
     cache.drop_clusters(cache.state)
+
+
+class _FirstLayer(Exception):
+    """Ends a forward pass, with the first layer's keys and values."""
+
+
+class _FirstLayerCache(DynamicCache):
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> NoReturn:
+        raise _FirstLayer(keys, values)
 
 
 class _Probe:
@@ -128,53 +136,51 @@ class _Probe:
         self._batch_size = len(stamp.adapter_names) or 1  # peft's `adapter_names` has an adapter for each sequence.
 
     @torch.no_grad()
-    def match(self, ropes: list[Rope], tolerance: float, source: str) -> _Rotation:
-        """The rotation that the keys have, from among `ropes`."""
-        rotations = [_Rotation(rope, counts_padding) for rope in ropes for counts_padding in (False, True)]
-        error, rotation = min(self._first_layer_errors(rotations), key=lambda pair: pair[0])
+    def match(self, ropes: list[Rope], tolerance: float, source: str) -> _Placement:
+        """The placement that the keys have, from among `ropes`."""
+        ways = (False,) if self._valid_mask.all() else (False, True)
+        placements = [_Placement(rope, counts_padding) for rope in ropes for counts_padding in ways]
+        error, placement = min(self._first_layer_errors(placements), key=lambda pair: pair[0])
         if not (
-            error <= min(tolerance, _FIRST_LAYER_TOLERANCE) and all(x <= tolerance for x in self._errors(rotation))
+            error <= min(tolerance, _FIRST_LAYER_TOLERANCE) and all(x <= tolerance for x in self._errors(placement))
         ):
             raise MismatchError(_OTHER_WEIGHTS.format(source))
-        return rotation
+        return placement
 
     def _stored(self, layer: int, places: Tensor) -> list[Tensor]:
         kv = self._cache.layers[layer].storage.view
         return [kv.read(stored, 0, places.to(stored.device)).float() for stored in (kv.keys, kv.values)]
 
-    def _first_layer_errors(self, rotations: list[_Rotation]) -> Iterator[tuple[float, _Rotation]]:
+    def _first_layer_errors(self, placements: list[_Placement]) -> Iterator[tuple[float, _Placement]]:
         """There a key depends only on its token and position. So each token is checked, where it last occurs."""
         places = (self._valid_mask & (self._token_ids != UNKNOWN_TOKEN)).nonzero()[:, 0]
         if not len(places):
-            yield 0.0, rotations[0]
+            yield 0.0, placements[0]
             return
         token_ids, token_of_place = self._token_ids[places].unique(return_inverse=True)
         places = torch.zeros_like(token_ids).scatter_reduce(0, token_of_place, places, "amax")
         stored_keys, stored_values = self._stored(0, places)
-        keys, values = (
-            x.to(stored_keys) for x in self._adapter.first_keys_and_values(token_ids.expand(self._batch_size, -1))
-        )
-        for rotation in rotations:
-            positions = rotation.positions(self._valid_mask)[places].to(keys.device)
-            rotated = rotate(keys, positions, torch.tensor(rotation.rope.frequencies)) * rotation.rope.scaling
-            yield max(_worst_token(stored_keys, rotated), _worst_token(stored_values, values)), rotation
+        for placement in placements:
+            positions = placement.positions(self._valid_mask)[places]
+            try:
+                # A mask with four axes is passed on as it is, and no attention gets to read it.
+                self._run(token_ids, positions, placement.rope, _FirstLayerCache(), places.new_ones(1, 1, 1, 1).bool())
+            except _FirstLayer as first:
+                keys, values = (x.to(stored_keys) for x in first.args)
+            yield max(_worst_token(stored_keys, keys), _worst_token(stored_values, values)), placement
 
-    def _errors(self, rotation: _Rotation) -> Iterator[float]:
+    def _run(self, token_ids: Tensor, positions: Tensor, rope: Rope, cache: Any, mask: Tensor | None = None) -> None:
+        decoder, inputs = self._adapter.rope.decoder_with(rope), {"input_ids": token_ids, "position_ids": positions}
+        batch = {name: x.expand(self._batch_size, -1) for name, x in inputs.items()}
+        type(decoder).forward(decoder, **batch, attention_mask=mask, **{self._adapter.cache_keyword: cache})
+
+    def _errors(self, placement: _Placement) -> Iterator[float]:
         """Of the first tokens' keys and values, in every layer."""
         places = self._valid_mask.nonzero()[:_PROBE_TOKENS, 0]
         if not len(places) or (self._token_ids[places] == UNKNOWN_TOKEN).any():
             return
-
-        def fixed_rope(hidden: Tensor, position_ids: Tensor) -> tuple[Tensor, ...]:
-            tables = cos_sin(position_ids, torch.tensor(rotation.rope.frequencies))
-            return tuple((table * rotation.rope.scaling).to(hidden) for table in tables)
-
-        # The model's own RoPE would take the frequencies of a short input, and keep them.
-        decoder, made = copy.copy(self._adapter.decoder), DynamicCache()
-        vars(decoder)["rotary_emb"] = fixed_rope
-        inputs = {"input_ids": self._token_ids[places], "position_ids": rotation.positions(self._valid_mask)[places]}
-        batch = {name: x.expand(self._batch_size, -1) for name, x in inputs.items()}
-        type(decoder).forward(decoder, **batch, **{self._adapter.cache_keyword: made})
+        made = DynamicCache()
+        self._run(self._token_ids[places], placement.positions(self._valid_mask)[places], placement.rope, made)
         for n, layer in enumerate(made.layers[: len(self._cache.layers)]):
             for stored, expected in zip(self._stored(n, places), (layer.keys, layer.values), strict=True):
                 gaps = (stored - expected.to(stored)).flatten(1).norm(dim=1)

@@ -7,12 +7,12 @@ from typing import Any, Self
 import torch
 
 from openattn_plugin.attention.planner import Planner
-from openattn_plugin.integrations.transformers.adapter import Adapter, given_cache
-from openattn_plugin.integrations.transformers.adapter import require_supported as require_supported
+from openattn_plugin.integrations.transformers.adapter import Adapter, cache_keyword_of, given_cache
 from openattn_plugin.integrations.transformers.cache import OpenAttentionCache
+from openattn_plugin.integrations.transformers.features import require_supported as require_supported
 from openattn_plugin.integrations.transformers.generation import generate_with_cache
 from openattn_plugin.integrations.transformers.registration import ATTENTION_NAME
-from openattn_plugin.integrations.transformers.routing import route
+from openattn_plugin.integrations.transformers.routing import attention_modules, route
 from openattn_plugin.integrations.transformers.runner import ModelRunner
 from openattn_plugin.settings import Settings
 from sparseattn_core.patching import wrap_method
@@ -30,7 +30,7 @@ class Patch:
         self._undo = ExitStack()
         setattr(self._decoder, _ATTRIBUTE, self)
         self._undo.callback(delattr, self._decoder, _ATTRIBUTE)
-        for attention in adapter.attentions:
+        for attention in attention_modules(self._decoder).values():
             self._undo.callback(route(attention))
         self._undo.callback(wrap_method(self._decoder, "forward", self._decoder_forward))
 
@@ -49,6 +49,12 @@ class Patch:
             if hasattr(adapter.model, "generate"):
                 patch._undo.callback(wrap_method(adapter.model, "generate", patch._generate))
         return patch
+
+    @classmethod
+    def install_if_decoder(cls, model: Any) -> None:
+        """A vision tower gets its model's `attn_implementation` too. It has nothing to decode, and runs PyTorch's."""
+        if cache_keyword_of(model.get_decoder()):
+            cls.of(model)
 
     def __getstate__(self) -> dict[str, Any]:
         """No `apply` could end on a copy or a pickle of the model, so none is in force there."""
@@ -87,7 +93,8 @@ class Patch:
         cache.kv.recover()
         before = cache.kv.state
         try:
-            return forward(*args, **kwargs)
+            with cache.in_outer_call(args[0] if args else kwargs.get("input_ids"), kwargs.get("attention_mask")):
+                return forward(*args, **kwargs)
         except BaseException:
             if cache.kv.length != before.history.length:
                 cache.kv.roll_back(before)

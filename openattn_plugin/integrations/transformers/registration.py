@@ -27,7 +27,7 @@ def _before_choice(method: Callable[..., Any], model: Any, args: tuple[Any, ...]
 def _after_choice(method: Callable[..., Any], model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     result = method(*args, **kwargs)
     if model.config._attn_implementation == ATTENTION_NAME:
-        _patching().Patch.of(model)
+        _patching().Patch.install_if_decoder(model)
     return result
 
 

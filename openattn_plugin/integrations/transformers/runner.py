@@ -5,17 +5,17 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers.modeling_outputs import BaseModelOutputWithPast
+from torch import Tensor
 
 from openattn_plugin.attention.metadata import StepInput, StepMetadata
 from openattn_plugin.attention.planner import Planner
 from openattn_plugin.attention.replay import Replayer
 from openattn_plugin.integrations.transformers.adapter import CACHE_KEYWORDS, Adapter, given_cache
 from openattn_plugin.integrations.transformers.answers import ANSWERS, Answer
-from openattn_plugin.integrations.transformers.cache import OpenAttentionCache
+from openattn_plugin.integrations.transformers.cache import OpenAttentionCache, OuterCall
 from openattn_plugin.integrations.transformers.origin_check import require_same_model
 from openattn_plugin.integrations.transformers.replay_support import unsupported_step_reason
-from openattn_plugin.integrations.transformers.routing import STEP_KEYWORD
+from openattn_plugin.integrations.transformers.routing import STEP_KEYWORD, RoutedStep
 from openattn_plugin.kv_cache.cache import KVCache
 from openattn_plugin.kv_cache.history import UNKNOWN_TOKEN
 from sparseattn_core.errors import MismatchError
@@ -25,6 +25,9 @@ class ModelRunner:
     def __init__(self, adapter: Adapter, planner: Planner, compiles: bool) -> None:
         self.adapter, self.planner, self.compiles = adapter, planner, compiles
         self.origin = adapter.origin()
+        self._numbers = {layer.layer_idx: n for n, layer in enumerate(adapter.behaviour.layers)}
+        behaviour = adapter.behaviour
+        self._needs_mask = any(adapter.windows) or behaviour.has_recurrent_state or behaviour.needs_cache
         self._replay_failure: str | None = None  # After one, replaying is not tried again.
 
     def forward(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -43,14 +46,20 @@ class ModelRunner:
             if output is None:
                 output = forward(**self._eager_keywords(step, keywords))
             step.finish()
+            cache.recurrent_len = cache.kv.length
             return output
         except BaseException:
             if cache.kv.is_in_step or cache.kv.length != before.history.length:
                 cache.kv.roll_back(before)
             raise
 
-    def adopt(self, cache: KVCache) -> None:
+    def adopt(self, cache: OpenAttentionCache) -> None:
         """Raise unless the cache is empty or this model's."""
+        self._adopt(cache.kv)
+        if self.adapter.behaviour.has_recurrent_state and not cache.kv.length:
+            cache.start_recurrent_layers(self.adapter.decoder.config)
+
+    def _adopt(self, cache: KVCache) -> None:
         cache.recover()
         origin = cache.state.origin
         if origin is None or not cache.length:
@@ -89,18 +98,22 @@ class ModelRunner:
                 cache.kv.set_origin(self.origin)
             eager_reason = answer.eager_reason or unsupported_step_reason(forward, keywords) or self._replay_failure
         else:
-            self.adopt(cache.kv)
+            self.adopt(cache)
             _skip_padded_positions(cache.kv, keywords)
             eager_reason = "the step is not one of generate()'s"
-        token_ids, embeddings, mask = (keywords.get(name) for name in ("input_ids", "inputs_embeds", "attention_mask"))
-        if token_ids is None:
-            assert embeddings is not None
-            token_ids = embeddings.new_full(embeddings.shape[:2], UNKNOWN_TOKEN, dtype=torch.int64)
-        has_custom_mask = mask is not None and getattr(mask, "ndim", None) != 2
+        if cache.recurrent:
+            if cache.recurrent_len != cache.kv.length:
+                raise MismatchError(
+                    "A failed call or a rewind has spoilt the cache's recurrent layers. Start a new cache."
+                )
+            cache.recurrent_len = None  # They change in place, so a step that fails can't be undone.
+        token_ids, mask = _token_ids_and_mask(keywords, cache.outer_call)
+        has_custom_mask, positions = mask is not None and getattr(mask, "ndim", None) != 2, keywords.get("position_ids")
         call = StepInput(
             token_ids,
             None if has_custom_mask else mask,
-            self.adapter.frequencies,
+            positions[-1] if positions is not None and positions.ndim == 3 else positions,  # Text has equal axes.
+            self.adapter.rotation,
             answer.request if answer else None,
             eager_reason,
             has_custom_mask,
@@ -110,16 +123,16 @@ class ModelRunner:
         return step, answer.replayer if answer and step.eager_reason is None else None
 
     def _eager_keywords(self, step: StepMetadata, keywords: dict[str, Any]) -> dict[str, Any]:
-        if step.dense_reason is None and not any(self.adapter.windows):
+        if step.dense_reason is None and not self._needs_mask:
             # The token history has the mask, and transformers would wait for the device to read it.
             keywords = keywords | {"attention_mask": None}
-        return keywords | {STEP_KEYWORD: step}
+        return keywords | {STEP_KEYWORD: RoutedStep(step, self._numbers)}
 
     @torch.compiler.disable
     def _replay(self, replayer: Replayer, step: StepMetadata, keywords: dict[str, Any]) -> Any:
         """The decoder's output, or None if the step must run eagerly after all."""
         try:
-            hidden = replayer.run(step, keywords["input_ids"], keywords["position_ids"])
+            hidden = replayer.run(step, self._replayed_inputs(keywords, len(step.call.token_ids)))
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
@@ -129,7 +142,25 @@ class ModelRunner:
             replayer.drop_graph()
             step.cache.drop_indexes()  # The kernels may have updated some.
             return None
-        return BaseModelOutputWithPast(hidden, keywords[self.adapter.cache_keyword])
+        return self.adapter.behaviour.output_type(hidden, keywords[self.adapter.cache_keyword])
+
+    def _replayed_inputs(self, keywords: dict[str, Any], batch_size: int) -> dict[str, Tensor]:
+        names = (name for name in self.adapter.parameter_names if name != "attention_mask")
+        inputs = {name: x for name in names if isinstance(x := keywords.get(name), Tensor)}
+        return inputs | {
+            "position_ids": inputs["position_ids"].expand(*inputs["position_ids"].shape[:-2], batch_size, 1)
+        }
+
+
+def _token_ids_and_mask(keywords: dict[str, Any], outer: OuterCall) -> tuple[Tensor, Any]:
+    """The decoder's own, or those that a wrapping model made its inputs from."""
+    token_ids, mask = keywords.get("input_ids"), keywords.get("attention_mask")
+    if token_ids is not None:
+        return token_ids, mask
+    shape = (embeddings := keywords["inputs_embeds"]).shape[:2]
+    if getattr(outer.token_ids, "shape", None) != shape:
+        return embeddings.new_full(shape, UNKNOWN_TOKEN, dtype=torch.int64), mask
+    return outer.token_ids, mask if getattr(mask, "ndim", None) == 2 else outer.mask
 
 
 def _skip_cached_tokens(num_cached: int, answer: Answer, keywords: dict[str, Any]) -> None:
@@ -138,7 +169,7 @@ def _skip_cached_tokens(num_cached: int, answer: Answer, keywords: dict[str, Any
     if token_ids is not None and num_cached < answer.request.input_len <= token_ids.shape[1]:
         for name in ("input_ids", "position_ids"):
             if keywords.get(name) is not None:
-                keywords[name] = keywords[name][:, num_cached:]
+                keywords[name] = keywords[name][..., num_cached:]
 
 
 def _skip_padded_positions(cache: KVCache, keywords: dict[str, Any]) -> None:
