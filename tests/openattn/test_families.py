@@ -70,6 +70,70 @@ def test_naming_the_plugin_at_load_time_reaches_a_wrapped_or_hybrid_model(name):
     assert torch.equal(cache_of(model, output).token_ids, output.sequences[:, :-1])
 
 
+def with_an_image(name):
+    token_ids, inputs = inputs_of(name)
+    return token_ids[:1], {key: x[: len(x) // 2] for key, x in inputs.items()}
+
+
+@pytest.mark.parametrize("name", ["llava", "qwen3_vl", "qwen3_5"])
+def test_a_cache_never_answers_about_another_image_with_the_same_ids(name):
+    model, (token_ids, first), cache = model_of(name), with_an_image(name), openattn.OpenAttentionCache()
+    second = first | {"pixel_values": -first["pixel_values"]}
+    stock = generate(model, token_ids, 3, **second)
+    with openattn.apply(model, 1.0):
+        assert error(generate(model, token_ids, 3, cache, **first), stock) > 1e-3
+        torch.testing.assert_close(generate(model, token_ids, 3, cache, **second), stock)
+        token_ids[0, 5] += 1
+        with pytest.raises(ValueError, match="Give all of its images again"):
+            generate(model, token_ids, 3, cache)
+
+
+def test_qwen_vls_positions_follow_the_cache_and_not_the_last_call():
+    model, (token_ids, inputs), prompt = model_of("qwen3_vl"), with_an_image("qwen3_vl"), text(60)
+    stock, cache = generate(model, prompt, 3), openattn.OpenAttentionCache()
+    with openattn.apply(model, 1.0):
+        index = openattn.index(model, prompt[:, :50])
+        turn = model.generate(token_ids, max_new_tokens=2, **inputs, **with_cache(model, cache))
+        torch.testing.assert_close(generate(model, prompt, 3, index), stock)
+        found = generate(model, turn := torch.cat([turn, text(5)], dim=1), 3, cache)
+    inputs |= {"attention_mask": torch.ones_like(turn), "mm_token_type_ids": (turn == IMAGE).long()}
+    torch.testing.assert_close(found, generate(model, turn, 3, **inputs))
+
+
+def test_drafts_after_a_vision_models_cached_tokens_are_refused():
+    model, prompt = model_of("llava"), text(60)
+    with openattn.apply(model, 1.0), pytest.raises(ValueError, match="Drafts can't follow cached tokens"):
+        generate(model, prompt, 3, openattn.index(model, prompt[:, :50]), prompt_lookup_num_tokens=2)
+
+
+def test_a_vision_models_forward_loop_makes_a_cache_that_knows_its_tokens_and_turns_sparse():
+    model, prompt = model_of("gemma3"), text(100)
+    with openattn.apply(model, 0.5) as run:
+        cache = cache_of(model, model(prompt, use_cache=True))
+        assert torch.equal(cache.token_ids, prompt)
+        model(text(1), **with_cache(model, cache))
+    assert run.report().sparse_calls == 1
+
+
+def test_positions_that_a_decoder_counts_from_its_mask_hold_in_a_sparse_step():
+    model, (token_ids, inputs) = model_of("opt", ffn_dim=16, init_std=0.2), inputs_of("opt")
+    logits, mask = [], inputs["attention_mask"]
+    for positions in ({}, {"position_ids": mask.sum(-1, keepdim=True) - 1}):
+        with openattn.apply(model, 0.5):
+            cache = cache_of(model, model(token_ids[:, :-1], attention_mask=mask[:, :-1]))
+            logits.append(model(token_ids[:, -1:], attention_mask=mask, **positions, **with_cache(model, cache)).logits)
+    torch.testing.assert_close(*logits)
+
+
+def test_a_model_whose_depth_has_changed_is_tried_again():
+    model, prompt = model_of("llama", num_hidden_layers=3), text(100)
+    for depth, kept in ((2, 3), (3, 3), (3, 1)):
+        model.config.num_hidden_layers, model.model.layers = depth, model.model.layers[:kept]
+        with openattn.apply(model, 0.5) as run:
+            generate(model, prompt, 2)
+        assert run.report().sparse_calls == min(depth, kept)
+
+
 def test_a_window_is_sparse_until_the_context_outgrows_it():
     model, prompt = model_of("mistral", sliding_window=103), text(100)
     with openattn.apply(model, 0.3) as run:

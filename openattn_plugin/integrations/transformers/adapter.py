@@ -57,6 +57,11 @@ class Adapter:
         self.cache_keyword, self.rope = cache_keyword, ModelRope(self.decoder)
         self.parameter_names = list(inspect.signature(type(self.decoder).forward).parameters)[1:]
 
+    @property
+    def is_wrapped(self) -> bool:
+        """Whether the decoder is part of a larger model, which gives it embeddings."""
+        return self.model.config.get_text_config(decoder=True) is not self.model.config
+
     @cached_property
     def behaviour(self) -> Behaviour:
         return behaviour_of(self.decoder, self.cache_keyword, lambda: self.like_embeddings().device)

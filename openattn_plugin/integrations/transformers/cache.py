@@ -69,6 +69,7 @@ class OpenAttentionCache(Cache):
     def __init__(self, kv: KVCache | None = None) -> None:
         self.kv = kv or KVCache()  # The base class would assign `layers`.
         self.outer_call = OuterCall()
+        self.position_shifts: Tensor | None = None  # See `media.py`.
         # Of a hybrid: transformers' own layers for all but attention, by `layer_idx`, and the tokens they have seen.
         self.recurrent: dict[int, Any] = {}
         self.recurrent_len: int | None = 0

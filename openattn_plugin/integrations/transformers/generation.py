@@ -18,6 +18,11 @@ from openattn_plugin.integrations.transformers.adapter import CACHE_KEYWORDS, Ad
 from openattn_plugin.integrations.transformers.answers import ANSWERS, Answer
 from openattn_plugin.integrations.transformers.cache import OpenAttentionCache
 from openattn_plugin.integrations.transformers.compiled import decoder_step
+from openattn_plugin.integrations.transformers.media import (
+    keep_position_shifts,
+    must_read_anew,
+    restore_position_shifts,
+)
 from openattn_plugin.integrations.transformers.replay_support import unsupported_call_reason, unsupported_device_reason
 from openattn_plugin.integrations.transformers.runner import ModelRunner
 from openattn_plugin.kv_cache.cache import KVCache
@@ -51,14 +56,16 @@ def generate_with_cache(
     if option("cache_implementation") is not None:  # The cache that is given overrides the kind in a config.
         kwargs["cache_implementation"] = None
     with _TURNS.setdefault(cache, threading.RLock()), ExitStack() as cleanup:
-        if cache.recurrent and not _only_goes_on(cache, keywords, option):
+        if _must_start_again(cache, adapter, keywords, option):
             cache.reset()
         runner.adopt(cache)
         input_len = _rewind(cache.kv, keywords, option)
         if not _has_rope_for_input(cache.kv, adapter, keywords):
             cache = OpenAttentionCache()
+        restore_position_shifts(cache, adapter)
         if option("prefill_chunk_size") and cache.kv.length and adapter.cache_keyword != "cache":
-            kwargs["prefill_chunk_size"] = input_len  # Older releases cut the cached tokens into chunks too.
+            # Older releases cut the cached tokens into chunks too.
+            kwargs["prefill_chunk_size"] = None if adapter.is_wrapped else input_len
 
         answer = Answer(
             Request(input_len, input_len + (option("max_new_tokens") or math.inf)), None, "it was asked for"
@@ -73,6 +80,7 @@ def generate_with_cache(
             ANSWERS[cache] = answer
             output = generate(*args, **kwargs, **{adapter.cache_keyword: cache})
             del ANSWERS[cache]
+            keep_position_shifts(cache, adapter)
         except BaseException:
             ANSWERS.pop(cache, None)
             raise
@@ -91,16 +99,22 @@ def _inferred_mask(token_ids: Tensor, option: Callable[[str], Any]) -> Tensor:
     return token_ids != int(padding)
 
 
-def _only_goes_on(cache: OpenAttentionCache, keywords: dict[str, Any], option: Callable[[str], Any]) -> bool:
-    """Whether each slot's tokens begin its input. A recurrent state can't be rewound, so other inputs are read anew."""
+def _must_start_again(
+    cache: OpenAttentionCache, adapter: Adapter, keywords: dict[str, Any], option: Callable[[str], Any]
+) -> bool:
+    """Whether rewinding would be wrong: a recurrent state can't be rewound, and ids tell no two images apart."""
+    cache.kv.recover()
     token_ids, mask, history = _token_ids(keywords), keywords.get("attention_mask"), cache.kv.state.history
-    if token_ids is None or (mask is not None and mask.shape[1] > token_ids.shape[1]):
-        return True  # The input leaves the cached tokens out.
-    copies = max(option("num_beams") or 1, option("num_return_sequences") or 1)
-    if cache.recurrent_len != history.length or len(token_ids) != len(history.num_valid) or copies > 1:
+    if not history.length or cache.kv.state.document or not (cache.recurrent or adapter.is_wrapped):
         return False
+    if token_ids is None or (mask is not None and mask.shape[1] > token_ids.shape[1]):
+        return False  # The input leaves the cached tokens out.
     shared = history.shared_prefixes(token_ids[:, :-1], _inferred_mask(token_ids, option) if mask is None else mask)
-    return bool((shared.diagonal() == history.length).all())
+    copies = max(option("num_beams") or 1, option("num_return_sequences") or 1)
+    goes_on = copies == 1 and len(shared) == shared.shape[1] and bool((shared.diagonal() == history.length).all())
+    can_keep = not cache.recurrent or (goes_on and cache.recurrent_len == history.length)
+    kept_len = int(shared.amax(1).min()) if can_keep else 0
+    return must_read_anew(cache, adapter, token_ids, kept_len, keywords) or not kept_len
 
 
 def _rewind(cache: KVCache, keywords: dict[str, Any], option: Callable[[str], Any]) -> int:

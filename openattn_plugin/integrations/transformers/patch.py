@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 
 from openattn_plugin.attention.planner import Planner
-from openattn_plugin.integrations.transformers.adapter import Adapter, cache_keyword_of, given_cache
+from openattn_plugin.integrations.transformers.adapter import CACHE_KEYWORDS, Adapter, cache_keyword_of, given_cache
 from openattn_plugin.integrations.transformers.cache import OpenAttentionCache
 from openattn_plugin.integrations.transformers.features import require_supported as require_supported
 from openattn_plugin.integrations.transformers.generation import generate_with_cache
@@ -88,6 +88,11 @@ class Patch:
 
     def _model_forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """A call that fails after its decoder has run, as when the logits don't fit in memory, can be made again."""
+        runner = self.runner() if len(args) < 2 and given_cache(kwargs) is None else None
+        # Made here, the cache learns the token ids that the decoder won't be given.
+        if runner and runner.adapter.is_wrapped and (made := runner.cache_for(kwargs)) is not None:
+            kwargs = {name: x for name, x in kwargs.items() if name not in CACHE_KEYWORDS}
+            kwargs[runner.adapter.cache_keyword] = made
         if not isinstance(cache := given_cache(kwargs), OpenAttentionCache):
             return forward(*args, **kwargs)
         cache.kv.recover()

@@ -18,7 +18,7 @@ from openattn_plugin.integrations.transformers.replay_support import unsupported
 from openattn_plugin.integrations.transformers.routing import STEP_KEYWORD, RoutedStep
 from openattn_plugin.kv_cache.cache import KVCache
 from openattn_plugin.kv_cache.history import UNKNOWN_TOKEN
-from sparseattn_core.errors import MismatchError
+from sparseattn_core.errors import MismatchError, UnsupportedError
 
 
 class ModelRunner:
@@ -26,8 +26,9 @@ class ModelRunner:
         self.adapter, self.planner, self.compiles = adapter, planner, compiles
         self.origin = adapter.origin()
         self._numbers = {layer.layer_idx: n for n, layer in enumerate(adapter.behaviour.layers)}
-        behaviour = adapter.behaviour
-        self._needs_mask = any(adapter.windows) or behaviour.has_recurrent_state or behaviour.needs_cache
+        # With no RoPE, a decoder such as OPT's may count its positions from the mask.
+        self._needs_mask = any(adapter.windows) or not adapter.rope.tables
+        self._needs_mask |= adapter.behaviour.has_recurrent_state or adapter.behaviour.needs_cache
         self._replay_failure: str | None = None  # After one, replaying is not tried again.
 
     def forward(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -76,12 +77,17 @@ class ModelRunner:
                 f"The cache has {len(cache.layers)} layers, and the model runs {self.adapter.num_layers}."
             )
 
-    def _keywords(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """All the arguments by name, with our cache if the decoder would have made one."""
-        keywords = dict(zip(self.adapter.parameter_names, args, strict=False)) | kwargs
+    def cache_for(self, keywords: dict[str, Any]) -> Any:
+        """The call's cache, or ours if the decoder would have made one."""
         cache, decoder, use_cache = given_cache(keywords), self.adapter.decoder, keywords.get("use_cache")
         if cache is None and not decoder.training and (decoder.config.use_cache if use_cache is None else use_cache):
-            cache = OpenAttentionCache()
+            return OpenAttentionCache()
+        return cache
+
+    def _keywords(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """All the arguments by name."""
+        keywords = dict(zip(self.adapter.parameter_names, args, strict=False)) | kwargs
+        cache = self.cache_for(keywords)
         if (keywords.get("input_ids") is None) == (keywords.get("inputs_embeds") is None):
             cache = None  # The decoder will raise its own error.
         others = {name: value for name, value in keywords.items() if name not in CACHE_KEYWORDS}
@@ -165,7 +171,9 @@ def _token_ids_and_mask(keywords: dict[str, Any], outer: OuterCall) -> tuple[Ten
 
 def _skip_cached_tokens(num_cached: int, answer: Answer, keywords: dict[str, Any]) -> None:
     """Assisted decoding begins with the whole input, whatever the cache holds, as does 5.17's chunked prefill."""
-    token_ids = keywords.get("input_ids")
+    token_ids, embeddings = keywords.get("input_ids"), keywords.get("inputs_embeds")
+    if embeddings is not None and 0 < num_cached < answer.request.input_len <= embeddings.shape[1]:
+        raise UnsupportedError("Drafts can't follow cached tokens in a vision model, or with inputs_embeds.")
     if token_ids is not None and num_cached < answer.request.input_len <= token_ids.shape[1]:
         for name in ("input_ids", "position_ids"):
             if keywords.get(name) is not None:

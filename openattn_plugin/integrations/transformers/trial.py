@@ -176,9 +176,10 @@ def _try(decoder: Any, cache_keyword: str, device: torch.device) -> Behaviour:
     except Exception as error:  # A model with a cache or inputs of its own fails in any way.
         raise refusal(config, f"a forward pass that fails on token ids and a plain cache: {error}") from error
 
-    with_keys = {n: layer for n, layer in enumerate(trial.cache.layers) if isinstance(layer, CacheLayerMixin)}
     if not trial.cache.stored:
         raise refusal(config, "no layer that caches keys and values")
+    used = trial.cache.layers[: max(trial.cache.stored) + 1]  # A pruned model has fewer layers than its config.
+    with_keys = {n: layer for n, layer in enumerate(used) if isinstance(layer, CacheLayerMixin)}
     if any(type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in with_keys.values()):
         raise refusal(config, "a layer that caches other state beside its keys and values")
     if [module.layer_idx for module in trial.calls] != list(with_keys):
@@ -199,7 +200,7 @@ _KNOWN: weakref.WeakKeyDictionary[Any, tuple[object, Behaviour]] = weakref.WeakK
 def behaviour_of(decoder: Any, cache_keyword: str, find_device: Callable[[], torch.device]) -> Behaviour:
     """It raises if the plugin can't honour it. A decoder is tried again only if its layers or their windows change."""
     holders = decoder.config, *attention_modules(decoder).values()
-    key = [(id(holder), getattr(holder, "sliding_window", None)) for holder in holders]
+    key = decoder.config.num_hidden_layers, [(id(x), getattr(x, "sliding_window", None)) for x in holders]
     if decoder not in _KNOWN or _KNOWN[decoder][0] != key:
         _KNOWN[decoder] = key, _try(decoder, cache_keyword, find_device())
     return _KNOWN[decoder][1]
