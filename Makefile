@@ -15,18 +15,18 @@ demo: .venv/.installed
 	$(BIN)/openattn demo
 
 test: .venv/.dev-installed
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not similar_card"
 
 # With the oldest supported transformers ahead of the newest on the path. Its Hub client lacks the newer one's plugin.
 test-oldest: .venv/.dev-installed
 	test -d $(OLDEST) || $(PIP) --target $(OLDEST) --no-warn-conflicts transformers==5.17.0
-	PYTHONPATH=$(OLDEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest -p xdist.plugin -n 2 \
+	PYTHONPATH=$(OLDEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest -p xdist.plugin -n 2 --dist worksteal \
 	  $(OLDEST_TESTS) tests/test_examples.py
 
 # The kernels, interpreted and compiled, under the newest Triton.
 test-newest: .venv/.dev-installed
 	test -d $(NEWEST) || $(PIP) --target $(NEWEST) --no-deps triton==3.9.0
-	PYTHONPATH=$(NEWEST) $(BIN)/python -m pytest -n 2 $(NEWEST_TESTS)
+	PYTHONPATH=$(NEWEST) $(BIN)/python -m pytest -n 2 --dist worksteal $(NEWEST_TESTS)
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff check .

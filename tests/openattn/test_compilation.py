@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from openattn_plugin.cluster_index.two_level.pages import page_records
-from tests.ahead_of_time import SHARED_BYTES, compiled_kernels, kernels_defined_in
+from tests.ahead_of_time import CAPABILITIES, SHARED_BYTES, compiled_kernels, kernels_defined_in
 from tests.openattn.synthetic import Decoder
 from tests.openattn.test_slots import paged
 
@@ -17,7 +17,7 @@ def launch_all(capability):
     from openattn_plugin.kernels.flat import join
     from openattn_plugin.kernels.two_level import building
 
-    size = 256 if capability in (89, 100) else 128  # The first has the least shared memory, as 86 and 120 do.
+    size = 256 if capability in (100, 120) else 128  # The second has the least shared memory.
 
     def stepped(length, budget, **options):
         shape = {"batch": 1, "kv_heads": 1, "group": 4, "size": size, "to": [torch.bfloat16]}
@@ -45,7 +45,7 @@ def launch_all(capability):
         index.attend(q, scale, paged(decoder.k[:, :, :64], decoder.v[:, :, :64]), batch, decoder.usage, slots)
 
 
-@pytest.mark.parametrize("capability", SHARED_BYTES)
+@pytest.mark.parametrize("capability", CAPABILITIES)
 def test_the_kernels_compile_fit_shared_memory_and_wait_if_they_start_early(capability):
     kernels = compiled_kernels("tests.openattn.test_compilation", capability)
     assert {kernel.name for kernel in kernels} == kernels_defined_in("openattn_plugin")

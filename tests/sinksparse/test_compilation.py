@@ -9,7 +9,7 @@ from sinksparse_plugin.selection.attention import attend_selected
 from sparseattn_core.block_sparse.attention import attend
 from sparseattn_core.block_sparse.block_mask import BlockMask
 from sparseattn_core.block_sparse.pattern import Pattern
-from tests.ahead_of_time import SHARED_BYTES, compiled_kernels, kernels_defined_in
+from tests.ahead_of_time import CAPABILITIES, SHARED_BYTES, compiled_kernels, kernels_defined_in
 
 pytest.importorskip("triton")
 WIDEST_PRODUCTS = {90: "wgmma", 100: "tcgen05"}
@@ -51,7 +51,7 @@ def launch_all(capability):
     error.block_error_triton(q[:, :, :128], q, q, torch.empty(1, 128), valid_mask, 1000, 128, 32, True, 4.0)
 
 
-@pytest.mark.parametrize("capability", SHARED_BYTES)
+@pytest.mark.parametrize("capability", CAPABILITIES)
 def test_the_kernels_compile_use_tensor_cores_and_fit_shared_memory_at_every_tile(capability):
     kernels = compiled_kernels("tests.sinksparse.test_compilation", capability)
     absent = {"_hopper_attention_kernel": capability != 90, "_fp8_kernel": capability < 89}
