@@ -15,7 +15,7 @@ import pytest
 # Shared memory for one program, from the CUDA programming guide's table of compute capabilities.
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 # Compiling is slow, so `make test` leaves the cards that are most like others to `make test-newest`.
-CAPABILITIES = [pytest.param(x, marks=[pytest.mark.similar_card] * (x in (80, 89, 100))) for x in SHARED_BYTES]
+CAPABILITIES = [pytest.param(x, marks=[pytest.mark.similar_card] * (x not in (90, 120))) for x in SHARED_BYTES]
 _PRODUCTS = {"tcgen05": "tcgen05.mma", "wgmma": "wgmma.mma_async", "mma": "mma.sync"}
 
 
