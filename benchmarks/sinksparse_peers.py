@@ -67,16 +67,6 @@ def main(plot: Path) -> None:
         methods[f"{name}, tuned", density] = [partial(peer_attention, topk_ratio=x, **options) for x in phases]
     methods["Sink-Sparse, blocks of 64", 0.15] = [partial(sinksparse.sparse_attention, block_size=64)]
 
-    def five_calls(phases: list[Callable[..., Tensor]]) -> None:
-        for attention in phases * (5 // len(phases)):
-            attention(q, k, v)
-
-    dense = {name: [lambda *_, work=work: work()] for name, work in dense_contenders((q, k, v)).items()}
-    seconds = median_seconds({key: partial(five_calls, x) for key, x in (dense | methods).items()}, device, rounds=3)
-    seconds = {key: time / 5 for key, time in seconds.items()}
-    dense_seconds, rows = min(seconds[name] for name in dense), []
-    print(json.dumps({"method": "dense", "ms": round(1e3 * dense_seconds, 2)}))
-
     def fidelity(study: Study, method: str, density: float) -> float:
         if method.startswith("Sink-Sparse"):
             options = methods[method, density][0].keywords | {"density": density}
@@ -88,13 +78,23 @@ def main(plot: Path) -> None:
             outputs = study.with_rival(Peer(methods[method, density], study.recipe.generation.num_inference_steps))
         return round(mean(map(psnr, outputs, study.dense)), 2)
 
-    for method, density in methods:
-        row = {"method": method, "density": density, "ms": round(1e3 * seconds[method, density], 2)}
-        row |= {"small-wan": fidelity(wan, method, density)}
+    rows = [{"method": name, "density": d, "small-wan": fidelity(wan, name, d)} for name, d in methods]
+    for row, (method, density) in zip(rows, methods, strict=True):
         if method.startswith("Sink-Sparse"):  # The peers take no mask for a caption's padding.
             row["small-zimage"] = fidelity(zimage, method, density)
-        rows.append(row)
-        print(json.dumps(row), flush=True)
+
+    def five_calls(phases: list[Callable[..., Tensor]]) -> None:
+        for attention in phases * (5 // len(phases)):
+            attention(q, k, v)
+
+    dense = {name: [lambda *_, work=work: work()] for name, work in dense_contenders((q, k, v)).items()}
+    seconds = median_seconds({key: partial(five_calls, x) for key, x in (dense | methods).items()}, device, rounds=3)
+    seconds = {key: time / 5 for key, time in seconds.items()}
+    dense_seconds = min(seconds[name] for name in dense)
+    print(json.dumps({"method": "dense", "ms": round(1e3 * dense_seconds, 2)}))
+    for row, key in zip(rows, methods, strict=True):
+        row["ms"] = round(1e3 * seconds[key], 2)
+        print(json.dumps(row))
 
     axes = Figure(figsize=(7, 4.5), layout="constrained").subplots()
     for method in dict.fromkeys(row["method"] for row in rows):

@@ -51,7 +51,7 @@ def lengths(model: Any, inputs: tuple[Any, ...]) -> None:
         stock, plain, forced = (partial(own, latents, *inputs[1:]) for own in models.values())
         ratios = {"no settings": _ratio(plain, stock, rounds=60 if length <= 4096 else 8)}
         if length > 4096:
-            ratios["density 0.15"] = _ratio(forced, stock, rounds=2)
+            ratios["density 0.15"] = _ratio(forced, stock, rounds=8)
         _show(tokens=length, compiled=compiles, is_sparse=runs[0].report().sparse_calls > before, **ratios)
 
 

@@ -1,11 +1,15 @@
 """How kernels are compiled and launched."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor
 
 _MAX_REMEMBERED = 256
+IS_REHEARSAL = ContextVar("is_rehearsal", default=False)
 
 
 def cdiv(dividend: int, divisor: int) -> int:
@@ -33,6 +37,8 @@ def with_fast_launch(kernel: Any) -> Any:
     found: dict[Hashable, tuple[Any, list[Any]]] = {}
 
     def run(*args: Any, grid: tuple[int, ...], warmup: bool, **kwargs: Any) -> Any:
+        if IS_REHEARSAL.get():
+            return find_and_run(*args, grid=grid, warmup=True, **kwargs)
         key = *map(_kind, args), *kwargs.items()
         if (known := found.get(key)) and not warmup:
             known[0][(*grid, 1, 1)](*args, *known[1])
@@ -45,6 +51,21 @@ def with_fast_launch(kernel: Any) -> Any:
 
     kernel.run = run
     return kernel
+
+
+def rehearse(work: Callable[[], object]) -> None:
+    """Compile the kernels that `work` launches side by side, where its first run would compile one after another.
+
+    No `with_fast_launch` kernel runs, so `work` must neither index with their results nor keep them.
+    """
+    import triton
+
+    token = IS_REHEARSAL.set(True)
+    try:  # Whatever fails here fails again in the real run, which knows what to do about it.
+        with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool, ignore_errors=True), suppress(Exception):
+            work()
+    finally:
+        IS_REHEARSAL.reset(token)
 
 
 def _kind(argument: Any) -> tuple[Any, ...]:

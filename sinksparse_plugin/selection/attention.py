@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import cast
 
 import torch
@@ -20,12 +20,14 @@ from sparseattn_core.block_sparse.blocks import count_blocks, needs_gradients, u
 from sparseattn_core.block_sparse.kernels.constants import GROUPS_IN_BLOCK
 from sparseattn_core.block_sparse.pattern import Pattern, Precision
 from sparseattn_core.errors import InputError
+from sparseattn_core.jit import rehearse
 from sparseattn_core.precision import product_dtype
 from sparseattn_core.schema import require_share
 
 DEFAULT_DENSITY, BLOCK_SIZE, FEWEST_BLOCKS = 0.15, 128, 4
 # From this process's block scores (heads, rows, blocks) to those of all the heads, and the place of its own among them.
 GatherHeads = Callable[[Tensor], tuple[Tensor, slice]]
+_REHEARSED: set[Hashable] = set()  # The kinds of call whose kernels have been compiled.
 
 
 def sparse_attention(
@@ -145,10 +147,14 @@ def attend_selected(
     masks, scale = [None] * len(q) if key_mask is None else key_mask, q.shape[3] ** -0.5 if scale is None else scale
     if scale <= 0:  # The kernels take the largest product for the largest logit.
         q, scale = (-q, -scale) if scale else (0 * q, 1.0)
+    options = density, pattern, exact_tokens, backend, scale
+    kind = q.device, q.dtype, q.shape[3], pattern.block_size, pattern.rounds_keys, pattern.rounds_values
     with torch.cuda.device_of(q), torch.autocast(q.device.type, enabled=False):
+        if backend == "triton" and q.is_cuda and kind not in _REHEARSED:
+            _REHEARSED.add(kind)
+            rehearse(lambda: _attend_sample(q[0], k[0], v[0], masks[0], *options, None, overwrites))
         outputs = [
-            _attend_sample(*sample, density, pattern, exact_tokens, backend, scale, gather_heads, overwrites)
-            for sample in zip(q, k, v, masks, strict=True)
+            _attend_sample(*sample, *options, gather_heads, overwrites) for sample in zip(q, k, v, masks, strict=True)
         ]
     if overwrites:
         return v.transpose(1, 2)

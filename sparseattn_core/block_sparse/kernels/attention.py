@@ -46,7 +46,7 @@ from sparseattn_core.block_sparse.kernels.products import (
     scales_of_head,
 )
 from sparseattn_core.block_sparse.kernels.quantisation import quantise_all
-from sparseattn_core.jit import cdiv, with_fast_launch
+from sparseattn_core.jit import IS_REHEARSAL, cdiv, with_fast_launch
 
 
 @triton.jit
@@ -192,7 +192,8 @@ def hybrid_attention_triton(
     if on_hopper_kernel is None and is_usual:
         is_given = (x is not None for x in (references, num_keys, key_mask, places, corrections))
         dtypes = tokens.dtype, tokens.k.dtype, tokens.v.dtype
-        on_hopper_kernel = hopper_kernel_works(device, head_dim, compensation, dtypes, *is_given)
+        check = hopper_kernel_works.__wrapped__ if IS_REHEARSAL.get() else hopper_kernel_works  # It has no verdict.
+        on_hopper_kernel = check(device, head_dim, compensation, dtypes, *is_given)
     if on_hopper_kernel:
         from sparseattn_core.block_sparse.kernels.hopper import first_pass
 
@@ -203,12 +204,15 @@ def hybrid_attention_triton(
     tile = tiles.hopper_tile(block_size, is_fp8) if is_hopper else tiles.OTHER_TILES[0]
     for softmax_pass in passes:
         is_tuned = not is_hopper and softmax_pass != "repair"
-        (_tuned_kernel if is_tuned else _attention_kernel)[(programs,)](
-            tiles.token_descriptor(tokens.q, block_size), *tiles.key_descriptors(tokens, tiles.KEYS),
-            *tiles.key_descriptors(means, tiles.KEYS), *arguments,
-            **constants, BLOCK=block_size, HEAD_DIM=head_dim, PASS=softmax_pass, MASK_IN_BLOCKS=mask_start < masked,
-            KEYS=tiles.KEYS, **{} if is_tuned else tile.all_kwargs(),
-        )  # fmt: skip
+        launches = [(_tuned_kernel, {})] if is_tuned else [(_attention_kernel, tile.all_kwargs())]
+        if is_tuned and IS_REHEARSAL.get():  # The tuner would time kernels that don't run, and store the winner.
+            launches = [(_attention_kernel, other.all_kwargs()) for other in tiles.OTHER_TILES]
+        for kernel, options in launches:
+            kernel[(programs,)](
+                tiles.token_descriptor(tokens.q, block_size), *tiles.key_descriptors(tokens, tiles.KEYS),
+                *tiles.key_descriptors(means, tiles.KEYS), *arguments, **constants, **options, BLOCK=block_size,
+                HEAD_DIM=head_dim, PASS=softmax_pass, MASK_IN_BLOCKS=mask_start < masked, KEYS=tiles.KEYS,
+            )  # fmt: skip
     return result
 
 
@@ -247,7 +251,7 @@ def hopper_kernel_works(
     expected = run(on_hopper_kernel=False).float()
     try:
         found = run(on_hopper_kernel=True)
-        if ((found - expected).norm(dim=-1) <= tolerance * expected.norm(dim=-1)).all():
+        if IS_REHEARSAL.get() or ((found - expected).norm(dim=-1) <= tolerance * expected.norm(dim=-1)).all():
             return True
         cause = "its results differ from the general kernel's"
     except torch.OutOfMemoryError:

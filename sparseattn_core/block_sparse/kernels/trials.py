@@ -15,6 +15,7 @@ from sparseattn_core.block_sparse.kernels.constants import GROUPS_IN_BLOCK
 from sparseattn_core.block_sparse.kernels.operands import Operands
 from sparseattn_core.block_sparse.kernels.pooling import pool
 from sparseattn_core.block_sparse.kernels.quantisation import quantise_all
+from sparseattn_core.jit import rehearse
 
 _HEADS, _TOKENS, _ROUNDS = 2, 32768, 4  # Some milliseconds of work, in 100 MB.
 _REVISION = 1  # Raise it when the kernels' speeds change, so that stored timings are taken again.
@@ -47,16 +48,21 @@ def _time_gain(device: torch.device, dtype: torch.dtype, head_dim: int, block_si
     blocks, group_size, noise = _TOKENS // block_size, block_size // GROUPS_IN_BLOCK, torch.Generator(device)
     with torch.cuda.device(device):
         tokens = Operands(*torch.randn(3, 1, _HEADS, _TOKENS, head_dim, generator=noise, device=device, dtype=dtype))
-        groups = pool(tokens.k, tokens.v, None, _TOKENS, group_size)
         places = torch.arange(_TOKENS, dtype=torch.int32, device=device)
         bits = torch.full((1, _HEADS, blocks, blocks // 8), 0b01111111, dtype=torch.uint8, device=device)
-        mask, corrections = (bits, places.new_zeros(_HEADS, blocks), None), groups.means.k
-        contenders = [
-            functools.partial(
-                hybrid_attention_triton, *operands, mask, 0, None, places, corrections,
-                block_size=block_size, group_size=group_size, compensation="disjoint",
-            )
-            for operands in ((tokens, groups), quantise_all(tokens, groups, None, rounds_values))
-        ]  # fmt: skip
+        mask = bits, places.new_zeros(_HEADS, blocks), None
+
+        def make_contenders() -> list[Callable[[], object]]:
+            groups = pool(tokens.k, tokens.v, None, _TOKENS, group_size)
+            return [
+                functools.partial(
+                    hybrid_attention_triton, *operands, mask, 0, None, places, groups.means.k,
+                    block_size=block_size, group_size=group_size, compensation="disjoint",
+                )
+                for operands in ((tokens, groups), quantise_all(tokens, groups, None, rounds_values))
+            ]  # fmt: skip
+
+        rehearse(lambda: [work() for work in make_contenders()])
+        contenders = make_contenders()
         wide, narrow = map(min, zip(*([_milliseconds(x) for x in contenders] for _ in range(_ROUNDS)), strict=True))
     return wide / narrow

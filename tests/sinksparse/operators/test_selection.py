@@ -13,6 +13,7 @@ from sinksparse_plugin.selection.regrouping import regroup
 from sinksparse_plugin.selection.sampling import sample_positions
 from sinksparse_plugin.selection.steps import steps_for
 from sparseattn_core.block_sparse.bits import pack_bits, unpack_bits
+from sparseattn_core.jit import rehearse
 from tests.support import DEVICE, KERNEL_DTYPES, error, needs_gpu
 
 
@@ -248,3 +249,15 @@ def test_the_kernels_never_wait_for_the_device_and_are_as_close_to_dense_as_the_
             torch.cuda.set_sync_debug_mode("default")
         assert torch.equal(first, second)
         assert error(first, expected) < 1.2 * error(sparse_attention(q, k, v, backend="torch"), expected)
+
+
+@pytest.mark.parametrize("rounding", [{"precision": "16bit"}, {"int8_qk": True}])
+def test_a_rehearsal_runs_to_its_end_tunes_nothing_and_leaves_the_inputs_alone(rounding, monkeypatch):
+    monkeypatch.setattr("sparseattn_core.block_sparse.kernels.tiles.is_hopper", lambda device: False)
+    monkeypatch.setattr("sparseattn_core.block_sparse.kernels.attention._tuned_kernel", None)
+    before = [x.to(DEVICE, KERNEL_DTYPES[0]) for x in clumpy(600, head_dim=64)]
+    tensors, results = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in before], []
+    options = 0.3, attention.selection_pattern(64, **rounding), 0, None, "triton"
+    rehearse(lambda: results.append(attention.attend_selected(*tensors, *options, overwrites=True)))
+    assert len(results) == 1
+    assert all(map(torch.equal, tensors, before))
