@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from openattn_plugin.attention.checks import EAGER_PERIOD, check
 from openattn_plugin.attention.metadata import StepMetadata
 from openattn_plugin.cluster_index.queries import QueryMemory
 from sparseattn_core.errors import UnsupportedError
@@ -26,6 +27,8 @@ def attend(step: StepMetadata, layer: int, q: Tensor, scale: float) -> Tensor | 
         for batch, query in zip(step.batches, q.unbind(2), strict=True):
             batch, usage = batch.to(q.device), step.stats.usage_for(query, kv.keys)
             outputs.append(step.prepared_index(layer, batch).attend(query, scale, kv, batch, usage)[:, None])
+            if step.stats.next_turn("eager call") % EAGER_PERIOD == 0:
+                check(step.stats, query, outputs[-1][:, 0], scale, kv, batch)
     output = torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]
     if q.requires_grad:
         output = output.detach().requires_grad_()

@@ -10,7 +10,7 @@ from openattn_plugin.attention.metadata import SLIDING_WINDOW, StepInput, StepMe
 from openattn_plugin.attention.report import Stats
 from openattn_plugin.cluster_index.batch import DecodeBatch
 from openattn_plugin.cluster_index.geometry import Geometry
-from openattn_plugin.cluster_index.layout import READ_ALL, choose_layout
+from openattn_plugin.cluster_index.layout import READ_ALL, Budget, choose_layout, least_weight
 from openattn_plugin.cluster_index.rope import Rotation
 from openattn_plugin.kernels.constants import HEAD_DIMS
 from openattn_plugin.kv_cache.cache import KVCache, LayerCache
@@ -26,7 +26,7 @@ class Planner:
     """It holds the options of one `apply`."""
 
     settings: Settings
-    budget: float | None = None
+    budget: Budget = None
     geometry: Geometry | None = None
     backend: Backend = "auto"
     sparse_questions: bool = False
@@ -118,7 +118,8 @@ class Planner:
     def _batch(self, state: CacheState, seq_len: int, num_valid: tuple[int, ...], backend: Backend) -> DecodeBatch:
         pairs = zip(num_valid, state.prompt_lens or num_valid, strict=True)
         layouts = tuple(choose_layout(count, prompt_len, self.budget, self.settings) for count, prompt_len in pairs)
-        return DecodeBatch.of(state.history.mask_buffer, seq_len, num_valid, layouts, self.settings, backend)
+        options = self.settings, backend, least_weight(self.budget)
+        return DecodeBatch.of(state.history.mask_buffer, seq_len, num_valid, layouts, *options)
 
 
 def _next_state(cache: KVCache, call: StepInput, is_decode: bool) -> tuple[CacheState, bool]:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from openattn_plugin.attention.checks import REPLAYED_PERIOD, check, layers_to_keep
 from openattn_plugin.attention.cuda_graphs import Recorder
 from openattn_plugin.attention.metadata import StepMetadata
 from openattn_plugin.cluster_index.batch import DecodeBatch
@@ -33,6 +34,7 @@ class Replayer:
         self._captured: list[weakref.ref[Any]] = []  # What else the graph points to. It must be free to go.
         self._capacity = 0  # The tokens that each of those layers has room for.
         self._ready_len = 0  # The length for which the last step left every index ready, if it did.
+        self._kept: dict[int, tuple[Tensor, float]] = {}  # Some layers' last queries with their outputs, and scales.
 
     def run(self, step: StepMetadata, inputs: dict[str, Tensor]) -> Tensor:
         """The last hidden states. The kernels store the new keys and values themselves."""
@@ -59,10 +61,14 @@ class Replayer:
             next_lens = (seq_len + 1,) * len(token_ids)
             spare_steps = min(step.cache.layers[n].clusters.count_launched_step(next_lens) for n in step.sparse_layers)
             self._ready_len = seq_len + 1 if spare_steps > 0 else 0
+            turn, wait = divmod(step.stats.next_turn("replayed step"), REPLAYED_PERIOD)
+            if not wait:
+                n, (kept, scale) = list(self._kept.items())[turn % len(self._kept)]
+                check(step.stats, kept[0], kept[1], scale, step.cache.layers[n].storage.view, batch)
         return hidden
 
     def drop_graph(self) -> None:
-        self._captured, self._replay = [], None
+        self._captured, self._replay, self._kept = [], None, {}
 
     def _is_graph_valid(self, step: StepMetadata, batch: DecodeBatch | None) -> bool:
         """The GPU is idle while this runs, at every step. The indexes move in step, so one speaks for all."""
@@ -89,7 +95,19 @@ class Replayer:
             else:
                 tokens: dict[str, Any] = {"seq_lens": self._seq_lens, "valid_mask": step.state.history.mask_buffer}
                 attends.append(partial(dense_step_triton, kv=kv, **tokens, window=step.cache.window(n)))
+        self._kept = {}
+        for n in layers_to_keep(step.sparse_layers, step.stats.next_turn("graph")) if batch else ():
+            attends[n] = partial(_attend_and_keep, attends[n], self._kept, n)
         return partial(self._model_step, self._inputs, attends)
+
+
+def _attend_and_keep(
+    attend: Attend, kept: dict[int, Any], layer: int, q: Tensor, new_token: tuple[Tensor, Tensor], scale: float
+) -> Tensor:
+    """It keeps copies, since a compiled layer reuses the memory of both."""
+    out = attend(q, new_token, scale)
+    kept[layer] = torch.stack([q, out]), scale
+    return out
 
 
 def _pointed_to(step: StepMetadata) -> list[Any]:

@@ -37,6 +37,7 @@ class Stats(CallStats):
         super().__init__()
         self._settings = settings
         self._steps: Counter[str | None] = Counter()
+        self._turns: Counter[str] = Counter()
         self._usage: dict[tuple[torch.device, int, HeadShape], Tensor] = {}
 
     def usage_for(self, q: Tensor, keys: Tensor) -> Tensor:
@@ -45,6 +46,11 @@ class Stats(CallStats):
         if kind not in self._usage:
             self._usage[kind] = new_usage(q)
         return self._usage[kind]
+
+    def next_turn(self, kind: str) -> int:
+        """0, 1, 2 and so on, for each kind of thing that is sampled."""
+        self._turns[kind] += 1
+        return self._turns[kind] - 1
 
     def count_decode_step(self, eager_reason: str | None) -> None:
         self._steps[eager_reason] += 1

@@ -1,15 +1,27 @@
 """The options of `openattn`."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from sparseattn_core import cli
 
-app = cli.make_app("Training-free sparse decoding for Llama models.")
+app = cli.make_app("Training-free sparse decoding for language models.")
 
-Budget = Annotated[float | None, Option(help="The share of tokens to read. Default: a safe one, where that is faster.")]
+
+def _parse_budget(text: str) -> float | str:
+    try:
+        return text if text == "adaptive" else float(text)
+    except ValueError:
+        raise BadParameter(f"{text!r} is neither a share of the tokens nor 'adaptive'.") from None
+
+
+def _budget_option(help: str) -> Any:
+    return Option(parser=_parse_budget, metavar="SHARE|adaptive", help=help)
+
+
+Budget = Annotated[Any, _budget_option("The share of tokens to read. Default: adaptive, where that is faster.")]
 Preset = Annotated[Literal["default", "paper"] | None, Option(help="The method's settings as a whole.")]
 Presets = Annotated[list[str] | None, Option(help="default or paper; repeatable.")]
 GeometryFile = Annotated[str | None, Option(help="A file from `openattn calibrate`. Default: the recipe's, if any.")]
@@ -86,7 +98,7 @@ def evaluate(
     task: Annotated[
         list[str] | None, Option(help="lookup, a RULER task, hard or ruler; repeatable. Default: lookup, if no text.")
     ] = None,
-    budget: Annotated[list[float] | None, Option(help="Repeatable. Default: the automatic one.")] = None,
+    budget: Annotated[list[Any] | None, _budget_option("Repeatable. Default: adaptive.")] = None,
     preset: Presets = None,
     context: Annotated[int, Option(min=32, help="The tokens of each document.")] = 7000,
     tokens: Annotated[int, Option(min=1, help="The tokens that are compared after each text's context.")] = 256,
@@ -103,13 +115,12 @@ def evaluate(
     """Compare sparse decoding with dense: divergence on your texts, and accuracy on retrieval tasks."""
     from openattn_plugin.cli.evaluate import Evaluation, methods_of
     from openattn_plugin.cli.recipe import Recipe
-    from openattn_plugin.cluster_index.layout import automatic_budget
 
     recipe = Recipe.choose(model, config, "openattn").with_options(geometry=geometry)
     evaluation = Evaluation(
         recipe, out, text or [], task or [], context, tokens, documents, questions, sparse_questions
     )
-    budgets = budget or [recipe.budget or automatic_budget(context)]
+    budgets = budget or [recipe.budget or "adaptive"]
     evaluation.run(methods_of(recipe, preset or [], budgets, backend), device, force, json)
 
 
@@ -143,7 +154,7 @@ def bench(
         list[str] | None, Option(help="BATCHxTOKENS, such as 8x128K; repeatable. Default: suits the device.")
     ] = None,
     part: Annotated[Literal["all", "step", "build", "generate"], Option(help="What to time.")] = "all",
-    budget: float = 0.01,
+    budget: Annotated[Any, _budget_option("The share of tokens to read.")] = "adaptive",
     preset: Presets = None,
     static: Annotated[bool, Option(help="Also time stock's static cache, which takes minutes to compile.")] = True,
     recording: Annotated[

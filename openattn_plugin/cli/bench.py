@@ -13,25 +13,24 @@ from openattn_plugin.cli.timing.model import fits_in_memory
 from openattn_plugin.cli.timing.recording import Recording
 from openattn_plugin.cli.timing.step import StepTiming, time_step
 from openattn_plugin.cli.timing.workload import Workload
-from openattn_plugin.cluster_index.layout import READ_ALL, choose_layout
+from openattn_plugin.cluster_index.layout import READ_ALL, Budget, choose_layout, require_budget
 from openattn_plugin.settings import Settings
 from sparseattn_core.bench import Part, lines, run_parts
 from sparseattn_core.devices import choose_device, choose_dtype, describe
 from sparseattn_core.errors import InputError
 from sparseattn_core.outputs import prepare_output
 from sparseattn_core.paths import expanded
-from sparseattn_core.schema import require_share
 
 Case = tuple[int, int, Settings]  # With the batch and the tokens first.
 _NEW_TOKENS = 512
 
 
-def _parse_shape(text: str, budget: float, settings: Settings) -> Case:
+def _parse_shape(text: str, budget: Budget, settings: Settings) -> Case:
     if not (match := re.fullmatch(r"([1-9]\d*)[x×]([1-9]\d*)(k?)", text.lower())):
         raise InputError(f"The shape {text!r} must be BATCHxTOKENS, such as 8x128K.")
     batch, tokens = int(match[1]), int(match[2]) * (1024 if match[3] else 1)
     if choose_layout(tokens, tokens, budget, settings) == READ_ALL:
-        raise InputError(f"The shape {text} is too short for a budget of {budget}. Raise one of them.")
+        raise InputError(f"The shape {text} is too short for the budget {budget}. Raise one of them.")
     return batch, tokens, settings
 
 
@@ -50,14 +49,14 @@ def _recording(path: Path | None, device: torch.device) -> Recording:
 def run_bench(
     names: list[str] | None,
     part: str,
-    budget: float,
+    budget: Budget,
     presets: list[str],
     with_static: bool,
     file: Path | None,
     device_name: str | None,
     as_json: bool,
 ) -> None:
-    require_share("budget", budget)
+    require_budget(budget)
     settings, device = list(map(Settings.from_preset, presets)), choose_device(device_name)
     names = names or (["1x32K", "1x128K", "8x32K", "8x128K"] if device.type == "cuda" else ["1x4K"])
     shapes = [_parse_shape(name, budget, preset) for name in names for preset in settings]

@@ -12,6 +12,7 @@ from openattn_plugin.cli.chat import Chat
 from openattn_plugin.cli.evaluation.journal import Journal
 from openattn_plugin.cli.evaluation.summary import Measurement
 from openattn_plugin.cli.evaluation.tasks import Case, Question
+from openattn_plugin.cluster_index.layout import Budget
 from openattn_plugin.integrations.transformers.adapter import Adapter
 from openattn_plugin.integrations.transformers.api import apply, index
 from openattn_plugin.integrations.transformers.cache import OpenAttentionCache
@@ -23,7 +24,7 @@ _TOKENS_AT_ONCE = 256  # A step's logits are held for the whole vocabulary.
 
 class Method(NamedTuple):
     name: str
-    budget: float
+    budget: Budget
     settings: Any  # All else that tells its results from another's, as JSON.
     start: Callable[..., Run]  # Takes the model, and `sparse_questions`.
 

@@ -18,6 +18,7 @@ from openattn_plugin.cli.evaluation.summary import Measurement, summarise_answer
 from openattn_plugin.cli.evaluation.tasks import Case
 from openattn_plugin.cli.index import read_document
 from openattn_plugin.cli.recipe import Recipe
+from openattn_plugin.cluster_index.layout import Budget
 from openattn_plugin.integrations.transformers.api import apply, index
 from sparseattn_core.backends import Backend
 from sparseattn_core.cli import print_records, progress_bars, say
@@ -29,7 +30,7 @@ _QUESTION_TOKENS = 48  # Enough for a lookup question and its answer. RULER coun
 _TASK_SETS = {"hard": ruler.HARD, "ruler": ruler.TASKS}
 
 
-def methods_of(recipe: Recipe, presets: list[Any], budgets: list[float], backend: Backend) -> list[Method]:
+def methods_of(recipe: Recipe, presets: list[Any], budgets: list[Budget], backend: Backend) -> list[Method]:
     """Each preset at each budget. With no presets, the recipe's."""
     methods = []
     for preset in dict.fromkeys(presets or [None]):
@@ -147,7 +148,8 @@ def _named(method: Method) -> dict[str, Any]:
 def _print(results: dict[str, Any]) -> None:
     def reads(row: dict[str, Any]) -> dict[str, str]:
         shares = {"tokens read": f"{row['rows_read']:.2%}", "bytes in 16 bits": f"{row['bytes_read_in_16_bits']:.1%}"}
-        return {"method": row["method"], "budget": f"{100 * row['budget']:.3g}%", **shares, "back end": row["backend"]}
+        budget = row["budget"] if row["budget"] == "adaptive" else f"{100 * row['budget']:.3g}%"
+        return {"method": row["method"], "budget": budget, **shares, "back end": row["backend"]}
 
     def with_interval(row: dict[str, Any], key: str, form: str) -> str:
         low, high = row[f"{key}_interval"]

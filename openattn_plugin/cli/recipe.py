@@ -1,6 +1,6 @@
 """A language model's recipe, and the command-line options that override it."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import PositiveInt
 
@@ -16,7 +16,7 @@ class Recipe(BaseRecipe):
 
     prompts: str = "passages"
     geometry: str | None = None
-    budget: Share | None = None
+    budget: Share | Literal["adaptive"] | None = None
     max_new_tokens: PositiveInt = 256
     thinking: bool = False  # Qwen3 thinks unless told not to, and may use up `max_new_tokens` before it answers.
 

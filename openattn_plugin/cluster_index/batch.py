@@ -23,6 +23,7 @@ class DecodeBatch(PerSequence):
     layouts: tuple[Layout, ...]
     settings: Settings
     backend: Backend
+    least_weight: float  # The two-level search reads no token that has less of every query's weight.
 
     @classmethod
     def of(
@@ -33,11 +34,12 @@ class DecodeBatch(PerSequence):
         layouts: tuple[Layout, ...],
         settings: Settings,
         backend: Backend,
+        least_weight: float = 0.0,
     ) -> Self:
         """For sequences that are padded to one length."""
         with torch.inference_mode(False):
             seq_lens = valid_mask.new_full((len(layouts),), seq_len, dtype=torch.int32)
-        return cls(seq_lens, valid_mask, (seq_len,) * len(layouts), num_valid, layouts, settings, backend)
+        return cls(seq_lens, valid_mask, (seq_len,) * len(layouts), num_valid, layouts, settings, backend, least_weight)
 
     def to(self, device: torch.device) -> Self:
         """For a layer on another device than the first."""

@@ -1,5 +1,7 @@
 """Lloyd's algorithm on points (heads, tokens, rank), and the members and sums of the clusters that it gives."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -42,6 +44,17 @@ def assign(points: Tensor, centroids: Tensor, backend: Backend) -> tuple[Tensor,
 def evenly_spaced(points: Tensor, count: int) -> Tensor:
     """Where k-means starts, so that it is repeatable and leaves the random state alone."""
     return points[:, (2 * torch.arange(count, device=points.device) + 1) * points.shape[1] // (2 * count)]
+
+
+def sample_of(positions: Tensor, size: int) -> Tensor:
+    """At most `size` of them, in order, and the same each time. Not by a stride, which a table's period could match."""
+    return positions[_sample(len(positions), size, positions.device)] if len(positions) > size else positions
+
+
+@functools.lru_cache(maxsize=32)  # Every layer asks for the same.
+def _sample(count: int, size: int, device: torch.device) -> Tensor:
+    shuffled = torch.randperm(count, generator=torch.Generator().manual_seed(0), device="cpu")
+    return shuffled[:size].sort().values.to(device)
 
 
 def fit_centroids(points: Tensor, num_clusters: int, rounds: int, backend: Backend) -> Tensor:

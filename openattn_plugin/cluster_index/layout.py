@@ -1,16 +1,24 @@
 """How one sequence's budget divides between clusters and the tokens that are read exactly."""
 
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from openattn_plugin.kernels.constants import MILLION
 from openattn_plugin.settings import Settings
+from sparseattn_core.errors import InputError
+from sparseattn_core.schema import require_share
 
 _FEWEST_TOKENS = 16  # A smaller allowance has no room for the sink, the recent tokens and three clusters.
 MAX_CLUSTERS = 256
 MAX_SEGMENTS = 32  # Of those clusters, the two-level search keeps so many for tokens that come after the fit.
-# The automatic budget reads so many tokens, which was as accurate as dense at 7,000, and never under this share.
-_SAFE_TOKENS, _LEAST_AUTOMATIC = 700, 0.03
+# For each search, the automatic budget allows so many tokens, or this share if that is more.
+_AUTOMATIC = {"two_level": (1200, 0.015), "flat": (700, 0.03)}
+# Of those, the two-level search reads only the tokens that have this much of some query's weight. So each head takes
+# what its attention needs, at each step.
+_AUTOMATIC_LEAST_WEIGHT = 1e-3
+
+# A share of the tokens, or the automatic budget. Under None, steps stay dense where that is faster.
+Budget = float | Literal["adaptive"] | None
 
 
 class Layout(NamedTuple):
@@ -28,24 +36,42 @@ class Layout(NamedTuple):
 READ_ALL = Layout(MILLION, num_clusters=0, top=0, recent=1, sink=0, fitted_len=0)
 
 
-def automatic_budget(num_tokens: int) -> float:
-    return min(max(_SAFE_TOKENS / max(num_tokens, 1), _LEAST_AUTOMATIC), 1)
+def require_budget(budget: Budget) -> None:
+    if isinstance(budget, str) and budget != "adaptive":
+        raise InputError(f"budget must be a share of the tokens or 'adaptive', not {budget!r}.")
+    if not isinstance(budget, str | None):
+        require_share("budget", budget)
+
+
+def largest_share(budget: Budget, num_tokens: int, settings: Settings) -> float:
+    """Of the tokens, that a step may read."""
+    if not isinstance(budget, str | None):
+        return budget
+    tokens, share = _AUTOMATIC[settings.search]
+    return min(max(tokens / max(num_tokens, 1), share), 1)
+
+
+def least_weight(budget: Budget) -> float:
+    return _AUTOMATIC_LEAST_WEIGHT if isinstance(budget, str | None) else 0.0
 
 
 def _millionths(budget: float) -> int:
     return max(round(budget * MILLION), 1)
 
 
-def choose_layout(num_valid: int, prompt_len: int, budget: float | None, settings: Settings) -> Layout:
+def choose_layout(num_valid: int, prompt_len: int, budget: Budget, settings: Settings) -> Layout:
     """Both numbers count valid tokens. The layout changes each time that the sequence has grown by half."""
-    fewest = 2 * _SAFE_TOKENS if budget is None else math.ceil(_FEWEST_TOKENS * MILLION / _millionths(budget))
+    if isinstance(budget, str | None):
+        fewest = 2 * _AUTOMATIC[settings.search][0]
+    else:
+        fewest = math.ceil(_FEWEST_TOKENS * MILLION / _millionths(budget))
     fitted_len = max(prompt_len, fewest)
     if fitted_len > max(num_valid, prompt_len):
         return READ_ALL
     while fitted_len * 3 // 2 <= num_valid:
         fitted_len = fitted_len * 3 // 2
 
-    millionths = _millionths(budget or automatic_budget(fitted_len))
+    millionths = _millionths(largest_share(budget, fitted_len, settings))
     allowance, least_fixed = fitted_len * millionths // MILLION, max(fitted_len // 10_000, 1)
     if settings.search == "flat":
         # The authors have 64, 192, 192 and 256 clusters at allowances of 327, 983, 1,638 and 3,276 tokens.

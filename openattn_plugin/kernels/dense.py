@@ -44,8 +44,10 @@ def _dense_kernel(
     split_len = tl.cdiv(seq_len - oldest, num_splits * TILE) * TILE
     begin = oldest + split * split_len
     end = tl.minimum(begin + split_len, seq_len)
-    if split == (seq_len - 1 - oldest) // split_len:
-        store_token(kv, slot, kv_head, seq_len - 1, new_keys + head * HEAD_DIM, new_values + head * HEAD_DIM, HEAD_DIM)
+    if new_keys is not None:  # noqa: SIM102 (this one is decided at compile time)
+        if split == (seq_len - 1 - oldest) // split_len:
+            new = head * HEAD_DIM
+            store_token(kv, slot, kv_head, seq_len - 1, new_keys + new, new_values + new, HEAD_DIM)
 
     partial = empty_partial(HEAD_DIM, LANES)
     valid_mask, first = valid_mask + slot * mask_stride, begin + tl.arange(0, TILE)
@@ -71,7 +73,7 @@ def _merge_dense_kernel(
 
 def dense_step_triton(
     q: Tensor,
-    new_token: tuple[Tensor, Tensor],
+    new_token: tuple[Tensor, Tensor] | None,
     scale: float,
     kv: KVView,
     seq_lens: Tensor,
@@ -79,7 +81,7 @@ def dense_step_triton(
     slots: Tensor | None = None,
     window: int | None = None,
 ) -> Tensor:
-    """Store the new key and value (batch, KV heads, head dim) as each sequence's last token, and attend."""
+    """Store the new key and value (batch, KV heads, head dim), if given, as each sequence's last token, and attend."""
     (batch_size, num_heads, head_dim), num_kv_heads = q.shape, kv.keys.shape[1]
     programs = _PROGRAMS_ON_A_MULTIPROCESSOR * count_multiprocessors(q)
     num_splits = min(max(programs // (batch_size * num_kv_heads), 1), _MAX_SPLITS)
@@ -90,8 +92,9 @@ def dense_step_triton(
         pdl_options(),
     )
     _dense_kernel[num_splits, batch_size * num_kv_heads](
-        q, *new_token, kv_argument(kv), slots, seq_lens, valid_mask, partials, scale, valid_mask.stride(0), num_splits,
-        window, KV_HEADS=num_kv_heads, GROUP=group, LANES=count_lanes(group), HEAD_DIM=head_dim,
+        q, *new_token or (None, None), kv_argument(kv), slots, seq_lens, valid_mask, partials,
+        scale, valid_mask.stride(0), num_splits, window,
+        KV_HEADS=num_kv_heads, GROUP=group, LANES=count_lanes(group), HEAD_DIM=head_dim,
         USE_PDL=pdl["USE_PDL"], **_LAUNCH if head_dim < 256 else _WIDE_LAUNCH,
     )  # fmt: skip
     _merge_dense_kernel[(batch_size * num_heads,)](

@@ -19,12 +19,11 @@ _ERROR_QUERIES = 16
 @dataclass(frozen=True)
 class Report(CallReport):
     density: float  # The mean over all calls, with exact tokens counted in. A dense call counts as 1.
-    error: float  # Of the attention's output against dense, on a few queries of some sparse calls. 0 with none.
     selected_calls: int  # The sparse calls whose blocks were selected at run time, and not taken from masks.
     eight_bit_calls: int  # The sparse calls that multiplied in 8 bits.
 
     def __str__(self) -> str:
-        text = self.describe("Sink-Sparse", f"density {self.density:.3f}, error {self.error:.3f}")
+        text = self.describe("Sink-Sparse", f"density {self.density:.3f}")
         text += f"\n  {self.selected_calls} sparse: blocks were selected at run time" * bool(self.selected_calls)
         return text + f"\n  {self.eight_bit_calls} sparse: products were in 8 bits" * bool(self.eight_bit_calls)
 
@@ -35,13 +34,10 @@ class Check(NamedTuple):
 
 
 class Stats(CallStats):
-    """Errors are summed on their device, and only fetched for a report."""
-
     def __init__(self) -> None:
         super().__init__()
         self.sparse_density_sum, self.selected_calls, self.eight_bit_calls = 0.0, 0, 0
-        self._error_sums: dict[torch.device, Tensor] = {}
-        self._outputs = self._errors = 0
+        self._outputs = 0
 
     @torch.no_grad()
     def start_check(
@@ -54,15 +50,13 @@ class Stats(CallStats):
         queries = spread_positions(_ERROR_QUERIES, q.shape[2] - exact_tokens, q.device)  # A caption may be padded.
         mask = None if key_mask is None else valid_tokens(k, key_mask)[:, None, None]
         with without_cudnn():
-            dense = F.scaled_dot_product_attention(q[:, :, queries], k, v, mask).transpose(1, 2).float()
+            dense = F.scaled_dot_product_attention(q[:, :, queries], k, v, mask).transpose(1, 2)
         return Check(queries if order is None else order[queries], dense)
 
     def finish_check(self, check: Check | None, out: Tensor) -> None:
         """`out` is (batch, tokens, heads, head dim), in the model's order."""
         if check is not None:
-            error = (out.detach()[:, check.queries] - check.dense).norm() / check.dense.norm().clamp(min=1e-30)
-            self._error_sums[out.device] = error + self._error_sums.get(out.device, 0)
-            self._errors += 1
+            self.count_error(out[:, check.queries], check.dense)
 
     def report(self) -> Report:
         counts = self.counts()
@@ -70,7 +64,6 @@ class Stats(CallStats):
         return Report(
             **counts,
             density=(self.sparse_density_sum + dense) / (sparse + dense) if sparse else 1.0,
-            error=sum(map(float, self._error_sums.values())) / max(self._errors, 1),
             selected_calls=self.selected_calls,
             eight_bit_calls=self.eight_bit_calls,
         )

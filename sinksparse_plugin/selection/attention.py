@@ -154,7 +154,7 @@ def attend_selected(
             _REHEARSED.add(kind)
             rehearse(lambda: _attend_sample(q[0], k[0], v[0], masks[0], *options, None, overwrites))
         outputs = [
-            _attend_sample(*sample, *options, gather_heads, overwrites) for sample in zip(q, k, v, masks, strict=True)
+            _attend_sample(q[n], k[n], v[n], mask, *options, gather_heads, overwrites) for n, mask in enumerate(masks)
         ]
     if overwrites:
         return v.transpose(1, 2)

@@ -52,5 +52,5 @@ def test_the_kernels_compile_fit_shared_memory_and_wait_if_they_start_early(capa
     for kernel in kernels:
         assert kernel.shared_bytes <= SHARED_BYTES[capability], kernel
         assert kernel.waits_for_previous or not kernel.starts_early, kernel
-        if kernel.name in ("summaries_kernel", "scan_pages_kernel", "read_kernel", "_dense_kernel"):
+        if kernel.name in ("summaries_kernel", "open_kernel", "scan_pages_kernel", "read_kernel", "_dense_kernel"):
             assert (kernel.products is not None, kernel.waits_for_previous) == (True, capability >= 90), kernel

@@ -7,7 +7,7 @@ from openattn_plugin.cluster_index.two_level.attention import attend_torch
 from openattn_plugin.cluster_index.usage import new_usage
 from openattn_plugin.kernels.constants import PAGE_SIZE
 from tests.openattn.synthetic import Decoder, large_activations
-from tests.openattn.two_level_reference import assert_pages_are_true_to_their_rows, with_mean_logits
+from tests.openattn.two_level_reference import assert_pages_are_true_to_their_rows, with_proxies
 from tests.support import DEVICE, KERNEL_DTYPES, error
 
 pytest.importorskip("triton")
@@ -44,7 +44,7 @@ def check_step(decoder):
         assert len(found ^ others) <= 2 + len(others) // 50
     torch.testing.assert_close(*usages, rtol=0.05, atol=0)
     # The weights, the mean values and the result are each rounded to 16 bits once.
-    assert error(out, with_mean_logits(decoder, read)) < torch.finfo(out.dtype).eps
+    assert error(out, with_proxies(decoder, read)) < torch.finfo(out.dtype).eps
 
 
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)
@@ -77,6 +77,15 @@ def test_sequences_with_their_own_splits_many_clusters_and_more_scores_than_a_sp
     decoder = decoder_on_triton(17_001, 17_000, 0.05, batch=2, valid_mask=valid_mask, **options)
     check_step(decoder)
     assert decoder.index.layouts[:, 2].tolist() == [4, 1]
+
+
+def test_the_adaptive_budget_skips_light_tokens_but_none_of_a_sequence_that_is_read_whole():
+    valid_mask = torch.arange(3001) >= torch.tensor([[0], [1000]])
+    decoder = decoder_on_triton(3001, 3000, "adaptive", batch=2, valid_mask=valid_mask)
+    check_step(decoder)
+    long, short = decoder.usage[:, 0, 0].tolist()
+    assert long < 0.25  # The budget allows 0.4.
+    assert short == pytest.approx(1)
 
 
 def test_rows_take_new_pages_and_the_pool_follows_the_storage_as_it_grows():

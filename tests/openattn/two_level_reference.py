@@ -1,8 +1,12 @@
 """The two-level index, read back row by row, and its attention from the definition."""
 
+import itertools
+import math
+
 import torch
 
 from openattn_plugin.cluster_index.two_level.pages import is_filled, page_records
+from openattn_plugin.cluster_index.two_level.proxies import model_unread
 from openattn_plugin.cluster_index.two_level.segments import Segments
 from openattn_plugin.kernels.constants import FILL_BITS, OUTLIERS, PAGE_SIZE
 
@@ -56,18 +60,33 @@ def assert_pages_are_true_to_their_rows(decoder):
                 assert (labels != (nearest + 1).where(is_near, OUTLIERS)).float().mean() < 0.003  # The odd near tie.
 
 
-def with_mean_logits(decoder, read):
-    """Dense attention in which each row that isn't in `read[sequence][kv_head]` has its cluster's mean logit."""
-    out, group = torch.zeros_like(decoder.query, dtype=torch.float64), decoder.q.shape[1] // decoder.k.shape[1]
-    for sequence in range(len(out)):
-        for head in range(out.shape[1]):
-            q, k, v = decoder.rows_of(sequence, head)
-            _, positions, labels = members(decoder.index, sequence, head // group)
-            logits = torch.full_like(k[:, 0], -torch.inf)
-            for cluster in labels.unique() if decoder.settings.proxies else []:
-                own = positions[labels == cluster]
-                logits[own] = k[own].mean(0).to(decoder.k.dtype).double() @ q
-            exact = read[sequence][head // group].long()
-            logits[exact] = k[exact] @ q
-            out[sequence, head] = logits.softmax(0).nan_to_num() @ v
+def with_proxies(decoder, read):
+    """Dense attention with its proxy's logit for each token outside `read[sequence][kv_head]`, plus the lean."""
+    out, index = torch.zeros_like(decoder.query, dtype=torch.float64), decoder.index
+    group, batch = decoder.q.shape[1] // decoder.k.shape[1], decoder.state[1]
+    for sequence, kv_head in itertools.product(range(len(out)), range(decoder.k.shape[1])):
+        heads, exact = range(kv_head * group, (kv_head + 1) * group), read[sequence][kv_head].long()
+        q = torch.stack([decoder.rows_of(sequence, head)[0] for head in heads])
+        _, k, v = decoder.rows_of(sequence, heads[0])
+        (_, positions, labels), counts = members(index, sequence, kv_head), index.counts[sequence, kv_head]
+        _, means, deviations, _ = index.summaries[sequence, kv_head].double()
+        means, spreads, logits = q @ means.T, (q.square() @ deviations.square().T).sqrt(), q @ k.T
+
+        fixed = index.fixed_positions(batch)[sequence, 0]
+        fixed, in_clusters = fixed[fixed >= 0], means[:, labels].logsumexp(1)
+        normalisers = torch.logaddexp(logits[:, fixed].logsumexp(1), in_clusters)
+        allowed = (len(fixed) + len(labels)) * decoder.layouts[sequence].millionths // 10**6 - len(fixed)
+        allowance = max(allowed - math.ceil(1.5 * index.used_clusters[sequence, kv_head].item()), 1)
+        cutoff = ((in_clusters - normalisers).exp().max() / 2 / allowance).clamp(min=batch.least_weight).log()
+        proxies, leans = model_unread(means[None], spreads[None], counts[None, None], (normalisers + cutoff)[:, None])
+        proxies, leans = (x.reshape(means.shape)[:, labels] for x in (proxies, leans))
+
+        stand_ins = torch.full_like(logits, -torch.inf)
+        stand_ins[:, positions] = proxies if decoder.settings.proxies else -torch.inf
+        stand_ins[:, exact] = logits[:, exact]
+        out[sequence, heads] = stand_ins.softmax(1).nan_to_num() @ v
+        if decoder.settings.proxies:
+            covariance = index.covariances[sequence, kv_head].double() * index.covariance_scales[sequence, kv_head]
+            lean = ((proxies - stand_ins.logsumexp(1, keepdim=True)).exp() * leans).sum(1, keepdim=True)
+            out[sequence, heads] += lean * (q @ covariance.T)
     return out

@@ -16,6 +16,7 @@ from transformers import DynamicCache, StaticCache
 from openattn_plugin.attention.report import Report
 from openattn_plugin.cli.timing.model import fill_stock_cache, model_for, our_cache, prompt_ids
 from openattn_plugin.cli.timing.workload import Workload
+from openattn_plugin.cluster_index.layout import Budget
 from openattn_plugin.integrations.transformers.adapter import Adapter
 from openattn_plugin.integrations.transformers.api import apply
 from sparseattn_core.devices import require_close
@@ -82,14 +83,14 @@ def time_generation(workload: Workload, batch: int, steps: int, with_static: boo
     def stock(make: Callable[[], Any], steps: int) -> _Answer:
         return _answer(model, prompt, fill_stock_cache(make(), *size), steps)
 
-    def ours(budget: float | None, steps: int, compiles: bool = True) -> _Answer:
+    def ours(budget: Budget, steps: int, compiles: bool = True) -> _Answer:
         with apply(model, budget, compile=compiles, **settings.model_dump()) as run:
             answer = _answer(model, prompt, our_cache(*size), steps)
         if compiles and run.report().replayed_steps < steps // 2:
             raise RuntimeError(f"The steps did not run from graphs, so they were not timed.\n{run.report()}")
         return answer._replace(report=run.report())
 
-    budgets = {"dense": 1.0, "sparse": workload.budget, "automatic": None}
+    budgets: dict[str, Budget] = {"dense": 1.0, "sparse": workload.budget, "automatic": None}
     checks = {name: ours(budgets[name], _CHECKED_TOKENS) for name in ("dense", "sparse")}
     references = {
         "dense": stock(DynamicCache, _CHECKED_TOKENS),

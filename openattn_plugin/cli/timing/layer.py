@@ -6,7 +6,7 @@ from torch import Tensor
 from openattn_plugin.cluster_index.base import ClusterIndex
 from openattn_plugin.cluster_index.batch import DecodeBatch
 from openattn_plugin.cluster_index.layer import LayerIndex
-from openattn_plugin.cluster_index.layout import choose_layout
+from openattn_plugin.cluster_index.layout import Budget, choose_layout, least_weight
 from openattn_plugin.cluster_index.queries import QueryMemory
 from openattn_plugin.cluster_index.rope import Rotation
 from openattn_plugin.kv_cache.storage import ContiguousStorage, Storage
@@ -20,7 +20,7 @@ class SingleLayer:
         prompt: tuple[Tensor, Tensor, Tensor],
         valid_mask: Tensor,
         rotation: Rotation,
-        budget: float,
+        budget: Budget,
         settings: Settings,
         backend: Backend,
     ) -> None:
@@ -47,7 +47,8 @@ class SingleLayer:
     def batch(self, seq_len: int) -> DecodeBatch:
         num_valid, prompt_lens = (self._num_valid[:, length - 1].tolist() for length in (seq_len, self.prompt_len))
         layouts = tuple(choose_layout(*x, self.budget, self.settings) for x in zip(num_valid, prompt_lens, strict=True))
-        return DecodeBatch.of(self.valid_mask, seq_len, tuple(num_valid), layouts, self.settings, self.backend)
+        options = self.settings, self.backend, least_weight(self.budget)
+        return DecodeBatch.of(self.valid_mask, seq_len, tuple(num_valid), layouts, *options)
 
     def prepared_index(self, batch: DecodeBatch) -> ClusterIndex:
         self.storage.reserve(self.length, max(batch.host_lens))

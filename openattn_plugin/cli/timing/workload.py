@@ -9,6 +9,7 @@ from torch import Tensor
 
 from openattn_plugin.cli.timing.layer import SingleLayer
 from openattn_plugin.cli.timing.recording import Recording
+from openattn_plugin.cluster_index.layout import Budget
 from openattn_plugin.cluster_index.rope import Rotation, rotate
 from openattn_plugin.settings import Settings
 from sparseattn_core.backends import choose_backend
@@ -31,7 +32,7 @@ class Workload:
         recording: Recording,
         batch: int,
         tokens: int,
-        budget: float,
+        budget: Budget,
         settings: Settings,
         device: torch.device,
         dtype: torch.dtype,

@@ -4,11 +4,17 @@ import torch
 from torch import Tensor
 
 from openattn_plugin.cluster_index.batch import DecodeBatch
-from openattn_plugin.cluster_index.two_level.pages import page_records
-from openattn_plugin.cluster_index.two_level.selection import best_tokens, open_clusters, scan_pages
+from openattn_plugin.cluster_index.two_level.proxies import model_unread
+from openattn_plugin.cluster_index.two_level.selection import (
+    best_tokens,
+    list_pages,
+    open_clusters,
+    scan_pages,
+    weight_levels,
+)
 from openattn_plugin.cluster_index.two_level.tables import TwoLevelTables
 from openattn_plugin.cluster_index.usage import add_usage
-from openattn_plugin.kernels.constants import FILL_BITS, PAGE_SIZE
+from openattn_plugin.kernels.constants import FILL_BITS
 from openattn_plugin.kernels.kv_view import KVView
 from sparseattn_core.precision import at_least_float32
 
@@ -20,8 +26,8 @@ def attend_torch(
 ) -> tuple[Tensor, Tensor]:
     """The output, and the positions read (batch, KV heads, items) with -1 in gaps. `q` includes the softmax's scale.
 
-    Every unread token has the mean logit of its whole cluster, and its true value. Together those are the cluster's
-    proxy less the tokens that are read, so a token that is read is weighed by its weight less its cluster's.
+    Every unread token has its cluster's proxy logit, and its true value. Together those are the whole cluster at that
+    logit less the tokens that are read, so a token that is read is weighed by its weight less its proxy's.
     """
     counts, settings = index.counts, batch.settings
     q = q.unflatten(1, (counts.shape[1], -1))
@@ -33,19 +39,20 @@ def attend_torch(
 
     fixed = index.fixed_positions(batch).expand(-1, counts.shape[1], -1)
     fixed_logits, mean_logits = logits_of(fixed), q @ means.mT
-    proxy_logits = (mean_logits + counts.to(q.dtype).log()[:, :, None]).clamp(min=_NO_LOGIT)
-    normalisers = torch.cat([fixed_logits, proxy_logits], dim=-1).logsumexp(-1, keepdim=True)
+    log_counts = counts.to(q.dtype).log()[:, :, None]
+    in_clusters = (mean_logits + log_counts).clamp(min=_NO_LOGIT).logsumexp(-1, keepdim=True)
+    normalisers = torch.cat([fixed_logits, in_clusters], dim=-1).logsumexp(-1, keepdim=True)
 
     num_fixed = (fixed >= 0).sum(-1, keepdim=True)
     num_valid = num_fixed + counts.sum(-1, keepdim=True)
     allowance = index.allowance(num_valid, num_fixed, index.used_clusters)
     spreads = (q.square() @ deviations.square().mT).sqrt()
-    is_open = open_clusters(mean_logits - normalisers, spreads, counts, allowance, num_valid, settings)
-    records, _ = page_records(counts, min(max(batch.host_lens) // PAGE_SIZE + counts.shape[-1], index.num_pages))
-    records *= is_open.gather(-1, records >> FILL_BITS)
+    worthwhile, cutoff = weight_levels((in_clusters - normalisers).exp(), allowance, batch.least_weight)
+    is_open = open_clusters(mean_logits - normalisers - worthwhile, spreads, counts, allowance, num_valid, settings)
+    pages, records = list_pages(index, is_open, max(batch.host_lens))
     centre_logits = (q @ centres.mT - normalisers).take_along_dim((records >> FILL_BITS)[:, :, None], -1)
-    scores = (scan_pages(q, index, records.shape[-1]) + centre_logits[..., None]).amax(2)
-    chosen, clusters = best_tokens(scores, index, records, allowance)
+    scores = (scan_pages(q, index, pages) + centre_logits[..., None]).amax(2)
+    chosen, clusters = best_tokens(scores, index, pages, records, allowance, batch.least_weight)
 
     num_exact, opened = num_fixed + (chosen >= 0).sum(-1, keepdim=True), (counts * is_open).sum(-1, keepdim=True)
     add_usage(usage, num_valid, num_exact, index.used_clusters, opened, index.layouts[:, 2, None, None])
@@ -53,11 +60,16 @@ def attend_torch(
     read = torch.cat([fixed, chosen], dim=-1)
     logits = torch.cat([fixed_logits, logits_of(chosen)], dim=-1)
     values = at_least_float32(kv.gather(kv.values, read, slots))
-    if settings.proxies:
-        logits, values = torch.cat([logits, proxy_logits], dim=-1), torch.cat([values, mean_values], dim=2)
+    if not settings.proxies:
+        return (logits.softmax(-1) @ values).flatten(1, 2), read
+
+    proxy_logits, leans = model_unread(mean_logits, spreads, counts, normalisers + cutoff)
+    logits = torch.cat([logits, (proxy_logits + log_counts).clamp(min=_NO_LOGIT)], dim=-1)
     max_logit = logits.amax(-1, keepdim=True)
     weights = (logits - max_logit).exp()
-    if settings.proxies:
-        in_proxy = (mean_logits.take_along_dim(clusters.clamp(min=0)[:, :, None], -1) - max_logit).exp()
-        weights[..., fixed.shape[-1] : read.shape[-1]] -= in_proxy.where(clusters[:, :, None] >= 0, 0)
-    return (weights @ values / weights.sum(-1, keepdim=True)).flatten(1, 2), read
+    in_proxy = (proxy_logits.take_along_dim(clusters.clamp(min=0)[:, :, None], -1) - max_logit).exp()
+    weights[..., fixed.shape[-1] : read.shape[-1]] -= in_proxy.where(clusters[:, :, None] >= 0, 0)
+    directions = q @ at_least_float32(index.covariances).mT * index.covariance_scales
+    out = weights @ torch.cat([values, mean_values], dim=2)
+    out += (weights[..., read.shape[-1] :] * leans).sum(-1, keepdim=True) * directions
+    return (out / weights.sum(-1, keepdim=True)).flatten(1, 2), read

@@ -9,6 +9,7 @@ from torch import Tensor
 from openattn_plugin.cluster_index.batch import DecodeBatch
 from openattn_plugin.cluster_index.two_level.codebook import TwoLevelCodebook, encode
 from openattn_plugin.cluster_index.two_level.pages import rank_in_page
+from openattn_plugin.cluster_index.two_level.proxies import fit_covariance
 from openattn_plugin.cluster_index.two_level.segments import Segments, divide_members
 from openattn_plugin.kernels.constants import FILL_BITS, OUTLIERS, PAGE_SIZE
 from openattn_plugin.kernels.kv_view import KVView
@@ -36,6 +37,18 @@ def label_members(
             labels[slot, :, segment] = cluster
         used_clusters.append(layout.num_clusters + len(segments))
     return labels, centres, used_clusters
+
+
+def fit_covariances(
+    kv: KVView, batch: DecodeBatch, members: list[Tensor], labels: Tensor, summaries: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Each head's covariance, and its scale. A sequence that is read whole has zeros."""
+    covariances = []
+    for slot, (layout, positions) in enumerate(zip(batch.layouts, members, strict=True)):
+        fitted = divide_members(positions, layout)[0][: None if layout.num_clusters else 0]
+        covariances.append(fit_covariance(kv, slot, fitted, labels[slot], summaries[slot]))
+    scales = (stacked := torch.stack(covariances)).abs().amax((2, 3), keepdim=True).clamp(min=1e-30)
+    return (stacked / scales).to(summaries.dtype), scales
 
 
 def place_members(order: Tensor, starts: Tensor, records: Tensor, first_pages: Tensor) -> Tensor:

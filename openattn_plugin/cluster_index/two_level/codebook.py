@@ -1,6 +1,5 @@
 """Clusters that a KV head's queries share, and the 4-bit codes of keys less their cluster's centre."""
 
-import functools
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from openattn_plugin.cluster_index.batch import DecodeBatch
 from openattn_plugin.cluster_index.codebook import Codebook, Shapes, max_clusters
-from openattn_plugin.cluster_index.kmeans import evenly_spaced, fit_centroids, nearest, sum_by_label
+from openattn_plugin.cluster_index.kmeans import evenly_spaced, fit_centroids, nearest, sample_of, sum_by_label
 from openattn_plugin.cluster_index.layout import Layout
 from openattn_plugin.cluster_index.subspace import leading_eigenpairs
 from openattn_plugin.kernels.constants import CODE_LIMIT, DIRECTIONS, OUTLIERS, SAMPLE_TOKENS
@@ -66,8 +65,7 @@ class TwoLevelCodebook(Codebook):
         values, vectors = leading_eigenpairs(moments, DIRECTIONS)
         self.weights[slot] = weights = moments.diagonal(dim1=1, dim2=2).clamp(min=_LEAST_WEIGHT**2).sqrt()
         self.directions[slot] = directions = vectors * values[:, None] ** 0.25
-        if len(positions) > SAMPLE_TOKENS:
-            positions = positions[_sample(len(positions), positions.device)]
+        positions = sample_of(positions, SAMPLE_TOKENS)
         sample = at_least_float32(kv.read(kv.keys, slot, positions))
         mean = sample.mean(1, keepdim=True)
         if batch.backend == "triton":
@@ -91,13 +89,6 @@ def _fit_centres(
     sums, counts = sum_by_label(distances, labels, num_clusters - 1)
     centres = mean + centroids[..., : keys.shape[-1]] / weights[:, None].sqrt()
     return torch.cat([mean, centres], dim=1), F.pad(sums[..., 0] / counts.clamp(min=1), (1, 0))
-
-
-@functools.lru_cache(maxsize=16)  # Every layer asks for the same.
-def _sample(count: int, device: torch.device) -> Tensor:
-    """Not by a stride, which a table's period could match."""
-    shuffled = torch.randperm(count, generator=torch.Generator().manual_seed(0), device="cpu")
-    return shuffled[:SAMPLE_TOKENS].sort().values.to(device)
 
 
 def _points(keys: Tensor, weights: Tensor, directions: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from openattn_plugin.cluster_index.batch import DecodeBatch
 from openattn_plugin.cluster_index.kmeans import group_members
 from openattn_plugin.cluster_index.per_sequence import persistent_tensors
 from openattn_plugin.cluster_index.two_level.attention import attend_torch
-from openattn_plugin.cluster_index.two_level.building import encode_pages, label_members, place_members
+from openattn_plugin.cluster_index.two_level.building import encode_pages, fit_covariances, label_members, place_members
 from openattn_plugin.cluster_index.two_level.codebook import TwoLevelCodebook, encode
 from openattn_plugin.cluster_index.two_level.pages import count_splits, page_records, place_in_page
 from openattn_plugin.cluster_index.two_level.segments import Segments
@@ -34,12 +34,16 @@ class TwoLevelIndex(TwoLevelTables):
             records, first_pages = page_records(counts, num_pages)
             positions = place_members(order, starts, records, first_pages)
             codes, code_scales = encode_pages(kv, positions, records, centres, codebook.weights, batch.backend)
+            summaries = torch.cat([centres[:, :, None], _summarise(sums, counts).to(centres.dtype)], dim=2)
+            covariances, covariance_scales = fit_covariances(kv, batch, members, labels, summaries)
             return cls(
                 **fields,
                 codebook=codebook,
                 counts=counts,
                 sums=sums,
-                summaries=torch.cat([centres[:, :, None], _summarise(sums, counts).to(centres.dtype)], dim=2),
+                summaries=summaries,
+                covariances=covariances,
+                covariance_scales=covariance_scales,
                 codes=codes,
                 code_scales=code_scales,
                 positions=positions,
@@ -117,7 +121,7 @@ class TwoLevelIndex(TwoLevelTables):
         from openattn_plugin.kernels.two_level.step import step_triton
 
         options |= {name: getattr(batch.settings, name) for name in ("opening_sigmas", "most_opened", "proxies")}
-        options |= {"max_chosen": self.max_chosen, "max_splits": self.max_splits}
+        options |= {"max_chosen": self.max_chosen, "max_splits": self.max_splits, "least_weight": batch.least_weight}
         return step_triton(q, scale, self.kernel_tensors(), kv, batch.seq_lens, batch.valid_mask, usage, **options)
 
     @staticmethod
@@ -128,10 +132,12 @@ class TwoLevelIndex(TwoLevelTables):
             exact * (heads.token_bytes + 16 + 4 * heads.group)  # With its cell, its position and its proxy's logits.
             + opened * heads.head_dim / 2  # The codes.
             + opened * (1 + clusters * PAGE_SIZE / 2) * (heads.element_bytes + 4)  # Whole pages of scales and scores.
-            + clusters * (4 * vector + 28 * heads.group + 16)  # A summary and its logits.
+            + clusters * (4 * vector + 36 * heads.group + 16)  # A summary and its logits.
             + 12 * opened / PAGE_SIZE  # The list of opened pages.
             + (splits + clusters / 32 + 2 * once) * 2 * partial_result  # Each is written and read.
             + once * (6 * vector + 24 * heads.head_dim)  # The token that joins, and its cluster's summary and sums.
+            + once * heads.head_dim * vector  # The covariance.
+            + (once + clusters / 32) * 4 * heads.group * heads.head_dim  # Its products with the queries.
             + once * 8 * heads.head_dim  # The weights, twice.
         )
 

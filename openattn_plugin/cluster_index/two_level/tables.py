@@ -18,6 +18,10 @@ class TwoLevelTables(ClusterIndex):
     # (slots, KV heads, 4, clusters, head dim), in the keys' dtype: the centre that the codes start from, the mean key,
     # the keys' standard deviation and the mean value.
     summaries: Tensor
+    # Of the fitted clusters' values with their keys, (slots, KV heads, head dim, head dim) in the keys' dtype. It is
+    # divided by its scale (slots, KV heads, 1, 1), since float16 hasn't the range.
+    covariances: Tensor
+    covariance_scales: Tensor
     codes: Tensor  # int8 (slots, KV heads, cells, head dim / 2)
     code_scales: Tensor  # (slots, KV heads, cells), in the keys' dtype.
     positions: Tensor  # int32 (slots, KV heads, cells)

@@ -10,6 +10,7 @@ from torch import Tensor
 from openattn_plugin.attention.planner import Planner
 from openattn_plugin.attention.report import Report
 from openattn_plugin.cluster_index.geometry import Geometry
+from openattn_plugin.cluster_index.layout import Budget, require_budget
 from openattn_plugin.integrations.transformers.adapter import Adapter
 from openattn_plugin.integrations.transformers.cache import OpenAttentionCache
 from openattn_plugin.integrations.transformers.origin_check import stamped_origin
@@ -19,12 +20,11 @@ from openattn_plugin.settings import Settings
 from sparseattn_core.backends import Backend, require_backend
 from sparseattn_core.errors import InputError
 from sparseattn_core.runs import Run
-from sparseattn_core.schema import require_share
 
 
 def apply(
     model: Any,
-    budget: float | None = None,
+    budget: Budget = None,
     geometry: Geometry | str | Path | None = None,
     preset: str = "default",
     *,
@@ -38,8 +38,8 @@ def apply(
 
     Args:
         model: A transformers language model, or a vision model that has one.
-        budget: The share of the cached tokens that a query reads. With none, the plugin takes a safe one for the
-            length, and stays dense where sparse attention would be slower.
+        budget: The share of the cached tokens that a query reads. Under "adaptive" each head reads what its
+            attention needs. With none, the budget is adaptive, and steps stay dense where that is faster.
         geometry: A `Geometry`, a path, or `hf://owner/repo/file`. With none, the prompt's own queries stand for it.
         preset: "default" or "paper".
         backend: "auto" takes the Triton kernels wherever they can run. "triton" raises where they can't.
@@ -49,8 +49,7 @@ def apply(
         overrides: Single settings: see `Settings`.
     """
     require_backend(backend)
-    if budget is not None:
-        require_share("budget", budget)
+    require_budget(budget)
     settings, adapter = Settings.from_preset(preset, **overrides), Adapter(model)
     if geometry is not None:
         geometry = geometry if isinstance(geometry, Geometry) else Geometry.load(geometry)

@@ -1,7 +1,7 @@
 """A step's last kernel. Bound by latency.
 
 A program merges one query's partial results: of its sink and recent tokens, its tiles of proxies, and its splits. A
-proxy stands for its whole cluster, so a split weighs each token by its weight less its cluster's, and its denominator
+proxy stands for its whole cluster, so a split weighs each token by its weight less its proxy's, and its denominator
 may be negative. One more program for each head may prepare the index for the next step, while the splits are read.
 """
 

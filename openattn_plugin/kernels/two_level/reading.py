@@ -6,15 +6,15 @@ A program takes one split of one head. An item is one of the split's cells, coun
 import triton
 import triton.language as tl
 
-from openattn_plugin.kernels.addressing import load_layout, locate
+from openattn_plugin.kernels.addressing import MILLION, load_layout, locate
 from openattn_plugin.kernels.pdl import wait_for_previous
 from openattn_plugin.kernels.softmax import NO_LOGIT, accumulate_tokens, empty_partial, load_queries, store_partial
 from openattn_plugin.kernels.two_level.records import (
     ALLOWANCE,
-    MEAN,
     NO_SCORE,
     OPENED_PAGES,
     PAGE_SIZE,
+    PROXY,
     binary_logarithm,
     load_counter,
     logit_pointers,
@@ -57,14 +57,14 @@ def _emit(chosen, num_splits, taken, start, is_chosen):
 
 
 @triton.jit
-def _choose(scores, chosen, num_splits, items, share, SPAN: tl.constexpr, REST: tl.constexpr):
-    """Bisect for a score that at most `share` items beat, write those items, and give their number.
+def _choose(scores, chosen, num_splits, items, share, floor, SPAN: tl.constexpr, REST: tl.constexpr):
+    """Bisect for a score from `floor` up that at most `share` items beat, write those, and give their number.
 
     The first span of scores stays in registers, and any others are streamed, `REST` at a time.
     """
     first = _load_span(scores, 0, items, SPAN)
-    low, high, above = tl.full([], NO_SCORE, tl.int32), tl.full([], -NO_SCORE - 1, tl.int32), tl.zeros([], tl.int32)
-    middle, reach = tl.full([], _USUAL_RANK, tl.int32), tl.full([], _FIRST_REACH, tl.int32)
+    low, high, above = floor, tl.full([], -NO_SCORE - 1, tl.int32), tl.zeros([], tl.int32)
+    middle, reach = tl.maximum(floor, _USUAL_RANK), tl.full([], _FIRST_REACH, tl.int32)
     while (low < high) & (above < share):
         found = tl.sum((first > middle).to(tl.int32), 0)
         if REST:
@@ -84,16 +84,17 @@ def _choose(scores, chosen, num_splits, items, share, SPAN: tl.constexpr, REST: 
 
 
 @with_fp_fusion
-@triton.jit(do_not_specialize=["num_clusters", "num_pages", "num_partials", "max_chosen"])
+@triton.jit(do_not_specialize=["least_score", "num_clusters", "num_pages", "num_partials", "max_chosen"])
 def read_kernel(
     q, kv, slots, layouts, positions, logits, page_lists, counters, scores, chosen, num_chosen, partials,
-    scale, num_clusters, num_pages, num_partials, max_chosen,
+    scale, least_score, num_clusters, num_pages, num_partials, max_chosen,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, LANES: tl.constexpr, HEAD_DIM: tl.constexpr, PROXIES: tl.constexpr,
     SPAN: tl.constexpr, LONG_SPAN: tl.constexpr, TILE: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     split, head = tl.program_id(0), tl.program_id(1).to(tl.int64)
     slot, kv_head, index_head = locate(slots, head, KV_HEADS)
-    _, _, num_splits, _, _ = load_layout(layouts, slot)
+    millionths, _, num_splits, _, _ = load_layout(layouts, slot)
+    floor = tl.where(millionths < MILLION, least_score, NO_SCORE)
     opened, allowance = load_counter(counters, head, OPENED_PAGES), load_counter(counters, head, ALLOWANCE)
     queries, shift = load_queries(q, head, HEAD_DIM, GROUP, LANES), split_bits(num_splits)
     items = tl.where(split < num_splits, scored_pages(opened) << shift, 0) // _VECTOR * _VECTOR
@@ -105,9 +106,9 @@ def read_kernel(
 
     wait_for_previous(USE_PDL)
     if items <= SPAN:
-        taken = _choose(scores, chosen, num_splits, items, share, SPAN, 0)
+        taken = _choose(scores, chosen, num_splits, items, share, floor, SPAN, 0)
     else:
-        taken = _choose(scores, chosen, num_splits, items, share, LONG_SPAN, SPAN)
+        taken = _choose(scores, chosen, num_splits, items, share, floor, LONG_SPAN, SPAN)
     tl.debug_barrier()
 
     partial = empty_partial(HEAD_DIM, LANES)
@@ -119,7 +120,7 @@ def read_kernel(
         tokens = tl.where(rank < taken, tl.load(positions + first + (item & ((1 << shift) - 1))), -1)
         proxy_logits = None
         if PROXIES:
-            proxy_logits = tl.load(logit_pointers(logits, head, MEAN, cluster, num_clusters, LANES))
+            proxy_logits = tl.load(logit_pointers(logits, head, PROXY, cluster, num_clusters, LANES))
             proxy_logits = tl.where(rank[:, None] < taken, proxy_logits, NO_LOGIT)
         partial = accumulate_tokens(partial, queries, kv, slot, kv_head, tokens, proxy_logits, scale)
     store_partial(partials, partial, head, num_partials - tl.num_programs(0) + split, num_partials, GROUP)

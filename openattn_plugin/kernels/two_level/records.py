@@ -11,11 +11,14 @@ from openattn_plugin.kernels import constants
 PAGE_BITS, PAGE_SIZE = tl.constexpr(constants.PAGE_BITS), tl.constexpr(constants.PAGE_SIZE)
 FILL_BITS, NO_SCORE = tl.constexpr(constants.FILL_BITS), tl.constexpr(constants.NO_SCORE)
 OUTLIERS, CODE_LIMIT = tl.constexpr(constants.OUTLIERS), tl.constexpr(constants.CODE_LIMIT)
+LEAST_SPREAD = tl.constexpr(constants.LEAST_SPREAD)
 RECORD_BITS = tl.constexpr(15)  # An entry of the list of opened pages is the page, shifted by this, plus its record.
 _FILL_MASK, _CLUSTER_MASK = (tl.constexpr(2**bits.value - 1) for bits in (FILL_BITS, RECORD_BITS - FILL_BITS))
 
 # A cluster's summary has these four vectors. A step works out a logit from each of the first three.
 CENTRE, MEAN, DEVIATION, MEAN_VALUE = map(tl.constexpr, range(4))
+PROXY, LOGITS = map(tl.constexpr, (3, 4))  # From those follows a fourth, the logit of its unread tokens.
+CLUSTER_TILE = tl.constexpr(32)  # The clusters whose summaries one program reads.
 # A head's counters in one step: its opened pages, and the tokens in those; its sink and recent tokens; the tokens that
 # it may choose; all its valid tokens; its clusters in use.
 OPENED_PAGES, OPENED_TOKENS, NUM_FIXED, ALLOWANCE, NUM_VALID, USED_CLUSTERS, COUNTERS = map(tl.constexpr, range(7))
@@ -33,6 +36,8 @@ class IndexTensors(NamedTuple):
     counts: Tensor
     sums: Tensor
     summaries: Tensor
+    covariances: Tensor
+    covariance_scales: Tensor
     codes: Tensor
     code_scales: Tensor
     positions: Tensor
@@ -87,9 +92,15 @@ def load_counter(counters, head, counter):
 
 @triton.jit
 def logit_pointers(logits, head, vector, cluster, num_clusters, LANES: tl.constexpr):
-    return logits + ((head * 3 + vector) * num_clusters + cluster[:, None]) * LANES + tl.arange(0, LANES)[None, :]
+    return logits + ((head * LOGITS + vector) * num_clusters + cluster[:, None]) * LANES + tl.arange(0, LANES)[None, :]
 
 
 @triton.jit
 def term_pointers(terms, head, term, LANES: tl.constexpr):
     return terms + (head * TERMS + term) * LANES + tl.arange(0, LANES)
+
+
+@triton.jit
+def direction_pointers(directions, head, coordinate, HEAD_DIM: tl.constexpr, LANES: tl.constexpr):
+    """For each query, the covariance times it: the direction in which values vary with its logits."""
+    return directions + (head * HEAD_DIM + coordinate[:, None]) * LANES + tl.arange(0, LANES)[None, :]

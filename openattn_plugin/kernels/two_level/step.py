@@ -9,13 +9,14 @@ from torch import Tensor
 from openattn_plugin.kernels.addressing import count_multiprocessors, kv_argument, padded
 from openattn_plugin.kernels.kv_view import KVView
 from openattn_plugin.kernels.pdl import pdl_options
+from openattn_plugin.kernels.scores import least_score
 from openattn_plugin.kernels.softmax import count_lanes, new_partials
 from openattn_plugin.kernels.two_level.merging import merge_partials_kernel
 from openattn_plugin.kernels.two_level.opening import open_kernel
 from openattn_plugin.kernels.two_level.reading import read_kernel
-from openattn_plugin.kernels.two_level.records import COUNTERS, PAGE_SIZE, TERMS, IndexTensors
+from openattn_plugin.kernels.two_level.records import CLUSTER_TILE, COUNTERS, LOGITS, PAGE_SIZE, TERMS, IndexTensors
 from openattn_plugin.kernels.two_level.scan import scan_pages_kernel
-from openattn_plugin.kernels.two_level.summaries import CLUSTER_TILE, summaries_kernel
+from openattn_plugin.kernels.two_level.summaries import COVARIANCE_ROWS, summaries_kernel
 
 # The fastest on an H200 at Llama-3.1-8B's shape. Each fits the shared memory of every card since Ampere.
 _SUMMARIES = {"num_warps": 4, "maxnreg": 96}
@@ -49,6 +50,7 @@ def step_triton(
     max_splits: int,
     opening_sigmas: float,
     most_opened: float,
+    least_weight: float,
     proxies: bool,
     slots: Tensor | None = None,
     new_token: tuple[Tensor, Tensor] | None = None,
@@ -63,24 +65,24 @@ def step_triton(
     def scratch(length: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return q.new_empty(batch_size, num_kv_heads, length, dtype=dtype)
 
-    logits, terms = scratch(3 * num_clusters * lanes), scratch(TERMS.value * lanes)
+    logits, terms = scratch(LOGITS.value * num_clusters * lanes), scratch(TERMS.value * lanes)
     quantised_q, counters = scratch(lanes * head_dim, torch.int8), scratch(COUNTERS.value, torch.int32)
-    partials = new_partials(q, num_partials)
-    summaries_kernel[2 + cluster_tiles, all_heads](
+    partials, directions = new_partials(q, num_partials), scratch(head_dim * lanes)
+    summaries_kernel[2 + cluster_tiles + proxies * head_dim // COVARIANCE_ROWS.value, all_heads](
         q, *new_token or (None, None), kv_arg, slots, seq_lens, valid_mask,
-        index.layouts, index.sinks, index.weights, index.counts, index.used_clusters, index.summaries,
-        logits, quantised_q, terms, counters, partials,
+        index.layouts, index.sinks, index.weights, index.used_clusters, index.summaries,
+        index.covariances, index.covariance_scales, logits, directions, quantised_q, terms, counters, partials,
         scale, valid_mask.stride(0), num_clusters, index.sinks.shape[1], num_partials,
         **shape, LANES=lanes, HEAD_DIM=head_dim, USE_PDL=pdl["USE_PDL"], **_SUMMARIES,
     )  # fmt: skip
 
     page_lists, are_few = scratch(num_pages, torch.int32), all_heads <= _FEW_HEADS
     ranked = 8 if are_few else 16
-    open_kernel[triton.cdiv(num_clusters, ranked), all_heads](
-        slots, index.layouts, index.counts, index.used_clusters, index.first_pages,
-        logits, partials, terms, page_lists, counters,
-        float(opening_sigmas), float(most_opened), num_clusters, num_pages, num_partials, max_chosen,
-        **shape, LANES=lanes, CLUSTERS=padded(num_clusters), RANKED=ranked, **pdl,
+    open_kernel[triton.cdiv(num_clusters, ranked) + proxies * cluster_tiles, all_heads](
+        slots, index.layouts, index.counts, index.used_clusters, index.first_pages, index.summaries,
+        logits, directions, partials, terms, page_lists, counters,
+        float(opening_sigmas), float(most_opened), least_weight, num_clusters, num_pages, num_partials, max_chosen,
+        **shape, LANES=lanes, HEAD_DIM=head_dim, CLUSTERS=padded(num_clusters), RANKED=ranked, **pdl,
     )  # fmt: skip
 
     scores = scratch(index.positions.shape[2], torch.int16)
@@ -96,7 +98,7 @@ def step_triton(
     chosen, num_chosen = scratch(max_chosen, torch.int32), scratch(max_splits, torch.int32)
     read_kernel[max_splits, all_heads](
         q, kv_arg, slots, index.layouts, index.positions, logits, page_lists, counters, scores, chosen, num_chosen,
-        partials, scale, num_clusters, num_pages, num_partials, max_chosen,
+        partials, scale, least_score(least_weight), num_clusters, num_pages, num_partials, max_chosen,
         **shape, LANES=lanes, HEAD_DIM=head_dim, PROXIES=proxies, **pdl, **_READ,
     )  # fmt: skip
 

@@ -1,8 +1,8 @@
 """A step's first kernel: all that follows from the queries before anything is chosen. Bound by reading the summaries.
 
 A head's first program stores its new token, if it is given one, and attends to its sink and recent tokens. The last
-quantises its queries for the scan. Each other one takes a tile of clusters: their logits, and their proxies' partial
-result.
+quantises its queries for the scan. Each other one takes a tile of clusters, for their logits, or some rows of the
+covariance.
 """
 
 import triton
@@ -12,8 +12,6 @@ from openattn_plugin.kernels import constants
 from openattn_plugin.kernels.addressing import load_layout, locate, store_token
 from openattn_plugin.kernels.pdl import wait_for_previous
 from openattn_plugin.kernels.softmax import (
-    NO_LOGIT,
-    accumulate,
     accumulate_tokens,
     empty_partial,
     load_queries,
@@ -21,22 +19,23 @@ from openattn_plugin.kernels.softmax import (
 )
 from openattn_plugin.kernels.two_level.records import (
     CENTRE,
+    CLUSTER_TILE,
     CODE_LIMIT,
     COUNTERS,
     DEVIATION,
     MEAN,
-    MEAN_VALUE,
     NUM_FIXED,
     OFFSET,
     OPENED_PAGES,
     OPENED_TOKENS,
     QUERY_SCALE,
+    direction_pointers,
     logit_pointers,
     term_pointers,
 )
 from sparseattn_core.jit import with_fp_fusion
 
-CLUSTER_TILE = tl.constexpr(32)
+COVARIANCE_ROWS = tl.constexpr(64)
 _FIXED_TILE = tl.constexpr(32)
 _QUERY_LIMIT = tl.constexpr(constants.QUERY_LIMIT)
 
@@ -66,16 +65,17 @@ def _quantise_queries(queries, weight, quantised_q, terms, head, scale, HEAD_DIM
 @with_fp_fusion
 @triton.jit(do_not_specialize=["num_clusters", "max_sinks", "num_partials"])
 def summaries_kernel(
-    q, new_keys, new_values, kv, slots, seq_lens, valid_mask, layouts, sinks, weights, counts, used_clusters, summaries,
-    logits, quantised_q, terms, counters, partials, scale, mask_stride, num_clusters, max_sinks, num_partials,
+    q, new_keys, new_values, kv, slots, seq_lens, valid_mask, layouts, sinks, weights, used_clusters, summaries,
+    covariances, covariance_scales, logits, directions, quantised_q, terms, counters, partials,
+    scale, mask_stride, num_clusters, max_sinks, num_partials,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, LANES: tl.constexpr, HEAD_DIM: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     wait_for_previous(USE_PDL)
     program, head = tl.program_id(0), tl.program_id(1).to(tl.int64)
     slot, kv_head, index_head = locate(slots, head, KV_HEADS)
-    partial = empty_partial(HEAD_DIM, LANES)
+    first_of_rows = 1 + tl.cdiv(num_clusters, CLUSTER_TILE)
     if program == 0:
-        seq_len = tl.load(seq_lens + slot)
+        seq_len, partial = tl.load(seq_lens + slot), empty_partial(HEAD_DIM, LANES)
         _, _, _, recent, first_member = load_layout(layouts, slot)
         queries = load_queries(q, head, HEAD_DIM, GROUP, LANES)
         if new_keys is not None:
@@ -95,22 +95,22 @@ def summaries_kernel(
         _quantise_queries(queries, weight, quantised_q, terms, head, scale, HEAD_DIM, LANES)
         tl.store(counters + head * COUNTERS + OPENED_PAGES, 0)
         tl.store(counters + head * COUNTERS + OPENED_TOKENS, 0)
+    elif program >= first_of_rows:
+        row = (program - first_of_rows) * COVARIANCE_ROWS + tl.arange(0, COVARIANCE_ROWS)
+        rows = tl.load(covariances + (index_head * HEAD_DIM + row[:, None]) * HEAD_DIM + tl.arange(0, HEAD_DIM))
+        queries, size = load_queries(q, head, HEAD_DIM, GROUP, LANES), tl.load(covariance_scales + index_head) * scale
+        tl.store(direction_pointers(directions, head, row, HEAD_DIM, LANES), tl.dot(rows, queries) * size)
     else:
         cluster = (program - 1) * CLUSTER_TILE + tl.arange(0, CLUSTER_TILE)
         is_used = cluster[:, None] < tl.maximum(tl.load(used_clusters + index_head), 1)
-        sizes = tl.load(counts + index_head * num_clusters + cluster, cluster < num_clusters, other=0)[:, None]
         queries, stride = load_queries(q, head, HEAD_DIM, GROUP, LANES), num_clusters * HEAD_DIM
         summary = summaries + (index_head * 4 * num_clusters + cluster[:, None]) * HEAD_DIM + tl.arange(0, HEAD_DIM)
         centres = tl.load(summary + CENTRE * stride, is_used, other=0.0)
         means = tl.load(summary + MEAN * stride, is_used, other=0.0)
         deviations = tl.load(summary + DEVIATION * stride, is_used, other=0.0).to(tl.float32)
-        mean_values = tl.load(summary + MEAN_VALUE * stride, is_used, other=0.0)
         scaled, is_cluster = queries.to(tl.float32) * scale, cluster[:, None] < num_clusters
         centre_logits, mean_logits = tl.dot(centres, queries) * scale, tl.dot(means, queries) * scale
         spreads = tl.sqrt(tl.dot(deviations * deviations, scaled * scaled))
-        proxy_logits = tl.where(sizes > 0, mean_logits + tl.log(tl.maximum(sizes, 1).to(tl.float32)), NO_LOGIT)
-        partial = accumulate(partial, proxy_logits, None, mean_values)
         tl.store(logit_pointers(logits, head, CENTRE, cluster, num_clusters, LANES), centre_logits, is_cluster)
         tl.store(logit_pointers(logits, head, MEAN, cluster, num_clusters, LANES), mean_logits, is_cluster)
         tl.store(logit_pointers(logits, head, DEVIATION, cluster, num_clusters, LANES), spreads, is_cluster)
-        store_partial(partials, partial, head, program, num_partials, GROUP)

@@ -64,6 +64,13 @@ def test_a_short_prompt_is_read_whole_until_the_answer_makes_it_long_enough():
     assert [layout.fitted_len for layout in layouts[1:]] == [160, 160, 240]
 
 
-@pytest.mark.parametrize(("rows", "budget"), [(1399, 1), (1400, 0.5), (7000, 0.1), (14_000, 0.05), (10**6, 0.03)])
-def test_the_automatic_budget_is_700_rows_and_never_under_three_percent(rows, budget):
-    assert choose_layout(rows, rows, None, Settings.from_preset()).millionths == round(budget * 1e6)
+@pytest.mark.parametrize(
+    ("preset", "tokens", "share"),
+    [
+        *(("paper", *x) for x in ((1399, 1), (1400, 0.5), (7000, 0.1), (10**6, 0.03))),
+        *(("default", *x) for x in ((2399, 1), (2400, 0.5), (12_000, 0.1), (10**6, 0.015))),
+    ],
+)
+def test_the_automatic_budget_allows_some_tokens_and_never_under_a_share(preset, tokens, share):
+    for budget in (None, "adaptive"):
+        assert choose_layout(tokens, tokens, budget, Settings.from_preset(preset)).millionths == round(share * 1e6)

@@ -7,6 +7,7 @@ from openattn_plugin import Settings
 from openattn_plugin.cluster_index.layout import READ_ALL, choose_layout
 from openattn_plugin.cluster_index.two_level.attention import attend_torch
 from openattn_plugin.cluster_index.two_level.pages import count_splits, place_in_page
+from openattn_plugin.cluster_index.two_level.proxies import model_unread
 from openattn_plugin.cluster_index.two_level.selection import open_clusters
 from openattn_plugin.cluster_index.usage import new_usage
 from openattn_plugin.kernels.constants import OUTLIERS, PAGE_SIZE
@@ -15,7 +16,7 @@ from tests.openattn.two_level_reference import (
     assert_pages_are_true_to_their_rows,
     decoded_keys,
     members,
-    with_mean_logits,
+    with_proxies,
 )
 from tests.support import error
 
@@ -27,11 +28,41 @@ def rows_read(decoder):
 
 
 @pytest.mark.parametrize("proxies", [True, False])
-def test_an_unread_row_has_its_clusters_mean_logit(proxies):
+def test_an_unread_token_has_its_proxys_logit(proxies):
     decoder = Decoder.random(503, 500, 0.2, preset="default", proxies=proxies)
     for _ in range(3):
-        torch.testing.assert_close(decoder.step(), with_mean_logits(decoder, rows_read(decoder)))
+        torch.testing.assert_close(decoder.step(), with_proxies(decoder, rows_read(decoder)))
     assert_pages_are_true_to_their_rows(decoder)
+
+
+@pytest.mark.parametrize("spread", [0.5, 1.0, 1.5])
+@pytest.mark.parametrize("distance", [-0.5, 0.5, 1.5, 3.0])
+def test_a_proxy_has_the_weight_and_the_lean_of_normal_logits_below_the_cutoff(spread, distance):
+    logits = spread * torch.special.ndtri((torch.arange(10_000) + 0.5) / 10_000)
+    unread, one = logits[logits < distance * spread], torch.ones(1, 1, 1, 1)
+    proxy, lean = model_unread(0 * one, spread * one, one[0], distance * spread * one)
+    assert proxy.item() == pytest.approx(unread.exp().mean().log().item(), abs=0.2)
+    assert lean.item() * spread == pytest.approx((unread.softmax(0) @ unread - unread.mean()).item() / spread, abs=0.15)
+
+
+def test_values_that_follow_their_keys_are_estimated_far_better_with_the_covariance():
+    q, k = 0.8 * torch.randn(1, 1, 4001, 16), torch.randn(1, 1, 4001, 16)
+    decoder = Decoder(q, k, k @ torch.randn(16, 16), 4000, 0.02, preset="default")
+    found = error(decoder.step(), decoder.dense())
+    decoder.index.covariances.zero_()
+    assert found < 0.4 * error(decoder.decode(decoder.query, decoder.scale, decoder.usage), decoder.dense())
+
+
+def test_under_the_adaptive_budget_a_head_reads_the_tokens_that_have_a_thousandth_of_its_weight():
+    q, k, v = torch.zeros(1, 3, 6001, 16), 0.05 * torch.randn(1, 3, 6001, 16), torch.randn(1, 3, 6001, 16)
+    heavy = [torch.randperm(5900)[:count] + 1 for count in (0, 40, 600)]
+    for head, positions in enumerate(heavy):
+        k[0, head, positions, 0] += 4
+    q[..., 0] = 4
+    decoder = Decoder(q, k, v, 6000, "adaptive", preset="default")
+    assert error(decoder.step(), decoder.dense()) < 0.03
+    for read, positions in zip(rows_read(decoder)[0], heavy, strict=True):
+        assert set(read.tolist()) == {0, *positions.tolist(), *range(5993, 6001)}
 
 
 @pytest.mark.parametrize(("prompt", "splits"), [(700, 1), (17_000, 4)])
@@ -103,7 +134,7 @@ def test_keys_that_drift_after_the_fit_are_coded_as_finely_as_the_first_that_cam
 def test_clusters_open_by_need(margins, spreads, expected):
     margins, spreads = torch.tensor([[-99, *margins], [0, *spreads]], dtype=torch.float32).view(2, 1, 1, 1, 6)
     counts, allowance, real_rows = torch.tensor([[[5] + [100] * 5]]), torch.tensor([[[10]]]), torch.tensor([[[505]]])
-    found = open_clusters(margins, spreads, counts, allowance, real_rows, Settings.from_preset())
+    found = open_clusters(margins + math.log(10), spreads, counts, allowance, real_rows, Settings.from_preset())
     assert found.flatten().tolist() == [1, *expected]  # The outliers come first.
 
 
