@@ -65,10 +65,12 @@ class Planner:
         """Fit clusters to all that the cache holds, and make that its document."""
         cache.commit(state := self._with_geometry(cache, cache.state))
         batch = self._batch(state, state.history.length, state.history.num_valid, self._choose_backend(cache.layers)[0])
+        is_quick = batch.backend == "triton" and self.settings.search == "two_level"
         if self.budget != 1 and any(layout != READ_ALL for layout in batch.layouts):
             for n, (layer, queries) in enumerate(zip(cache.layers, state.queries, strict=True)):
-                kv = layer.storage.view
-                layer.clusters.refit(kv, batch.to(kv.keys.device), queries, rotation_of(n))
+                # Kernels build the rest of the index in a moment, which spares the first question that wait.
+                kv, build = layer.storage.view, layer.clusters.prepare if is_quick else layer.clusters.refit
+                build(kv, batch.to(kv.keys.device), queries, rotation_of(n))
         cache.mark_document(cache.length)
 
     def _choose_backend(self, layers: list[LayerCache]) -> tuple[Backend, str | None]:

@@ -6,7 +6,7 @@ token joins a cluster when it stops being recent, so no step has to take one out
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -37,6 +37,7 @@ class ClusterIndex(PerSequence, ABC):
     max_recent: int
     spare_steps: int = 0
     max_chosen: int = 0  # No step chooses more tokens before the spare steps are used up.
+    most_lag: ClassVar[int] = SPARE_STEPS  # An index that is so many tokens behind is built again.
 
     @classmethod
     @abstractmethod
@@ -63,6 +64,13 @@ class ClusterIndex(PerSequence, ABC):
         self.seq_lens = (*self.seq_lens[:slot], *single.seq_lens, *self.seq_lens[slot + 1 :])
         self.max_recent, self.spare_steps = max(self.max_recent, single.max_recent), 0
 
+    def rewind(self, seq_lens: tuple[int, ...]) -> bool:
+        """Forget the tokens that came after the fit, if it can then catch up with these lengths. False if not.
+
+        The storage must hold what it did before each length.
+        """
+        return False
+
     def has_room(self, kv: KVView, steps: int) -> bool:
         return self.spare_steps >= steps and self.capacity == kv.shape[2]
 
@@ -81,13 +89,12 @@ class ClusterIndex(PerSequence, ABC):
         if len(set(lags)) > 1:
             for slot, lag in enumerate(lags):
                 self.of_slot(slot).catch_up(kv.of_slot(slot), batch.of_slot(slot), [lag])
+        elif lags[0] and batch.backend == "triton":
+            self._join_triton(kv, batch, lags[0])
         else:
-            for lag in reversed(range(lags[0])):
-                if batch.backend == "triton":
-                    self._join_triton(kv, batch, lag)
-                else:
-                    with persistent_tensors(self.counts.device):
-                        self._join_torch(*self._joining_token(kv, batch, lag))
+            with persistent_tensors(self.counts.device):
+                for lag in reversed(range(lags[0])):
+                    self._join_torch(*self._joining_token(kv, batch, lag))
         self.seq_lens = tuple(seq_len + lag for seq_len, lag in zip(self.seq_lens, lags, strict=True))
         self.spare_steps -= max(lags)
 
@@ -109,7 +116,7 @@ class ClusterIndex(PerSequence, ABC):
     def _join_torch(self, joins: Tensor, position: Tensor, k: Tensor, v: Tensor) -> None: ...
 
     @abstractmethod
-    def _join_triton(self, kv: KVView, batch: DecodeBatch, lag: int) -> None: ...
+    def _join_triton(self, kv: KVView, batch: DecodeBatch, steps: int) -> None: ...
 
     def fixed_positions(self, batch: DecodeBatch) -> Tensor:
         """The sink and the recent tokens: (slots, 1, items) positions, or -1."""

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from openattn_plugin.cluster_index.base import SPARE_STEPS, ClusterIndex
+from openattn_plugin.cluster_index.base import ClusterIndex
 from openattn_plugin.cluster_index.batch import DecodeBatch
 from openattn_plugin.cluster_index.codebook import Codebook
 from openattn_plugin.cluster_index.layout import Layout
@@ -36,7 +36,13 @@ class LayerIndex:
     def truncate(self, seq_len: int) -> None:
         """Tokens from `seq_len` on are about to be replaced."""
         if self.index is not None and max(self.index.seq_lens) > seq_len:
-            self.index = None
+            self.rewind(seq_len)
+
+    def rewind(self, seq_len: int) -> None:
+        """Keep only what the index has of the fitted tokens, or none of it if it can't. The first `seq_len` stay."""
+        index, self.index = self.index, None
+        if index and index.rewind((seq_len,) * len(index.seq_lens)):
+            self.index = index
 
     def is_fitted_for(self, batch: DecodeBatch) -> bool:
         return self.fit is not None and self.fit[1:] == (batch.settings, batch.layouts)
@@ -68,20 +74,41 @@ class LayerIndex:
     def prepare(self, kv: KVView, batch: DecodeBatch, queries: QueryMemory, rotation: Rotation) -> ClusterIndex:
         """The index, ready for the batch's step. It reads no recent token, so the new one need not be stored yet."""
         index, self.index = self.index, None  # If this is interrupted, a half-changed index is not left behind.
-        lags = [now - then for now, then in zip(batch.host_lens, index.seq_lens, strict=True)] if index else []
-        stale = self._slots_to_fit(batch) | {slot for slot, lag in enumerate(lags) if not 0 <= lag < SPARE_STEPS}
+        stale = self._slots_to_fit(batch) | _lagging_slots(index, batch)
         index_type = SEARCHES[batch.settings.search].index_type
-        if index is None or len(stale) == len(lags):
+        if index is None or len(stale) == len(batch.layouts):
             index = None  # Its memory is free before the next is built.
-            index = index_type.build(self.refit(kv, batch, queries, rotation), kv, batch)
+            index = _build(index_type, self.refit(kv, batch, queries, rotation), kv, batch)
         else:
-            if not index.has_room(kv, max(lags) + 1):
-                index.make_room(kv, batch)
-            index.catch_up(kv, batch, [lag if 0 <= lag < SPARE_STEPS else 0 for lag in lags])
+            _catch_up(index, kv, batch)
             index.codebook = codebook = self.refit(kv, batch, queries, rotation)
             for slot in stale:
-                index.put(slot, index_type.build(codebook.of_slot(slot), kv.of_slot(slot), batch.of_slot(slot)))
+                index.put(slot, _build(index_type, codebook.of_slot(slot), kv.of_slot(slot), batch.of_slot(slot)))
         if not index.has_room(kv, 1):
             index.make_room(kv, batch)
         self.index = index
         return index
+
+
+def _lags(index: ClusterIndex, batch: DecodeBatch) -> list[int]:
+    return [now - then for now, then in zip(batch.host_lens, index.seq_lens, strict=True)]
+
+
+def _lagging_slots(index: ClusterIndex | None, batch: DecodeBatch) -> set[int]:
+    """Those that can't catch up."""
+    return {slot for slot, lag in enumerate(_lags(index, batch)) if not 0 <= lag < index.most_lag} if index else set()
+
+
+def _catch_up(index: ClusterIndex, kv: KVView, batch: DecodeBatch) -> None:
+    lags = [lag if 0 <= lag < index.most_lag else 0 for lag in _lags(index, batch)]
+    if not index.has_room(kv, max(lags) + 1):
+        index.make_room(kv, batch)
+    index.catch_up(kv, batch, lags)
+
+
+def _build(index_type: type[ClusterIndex], codebook: Codebook, kv: KVView, batch: DecodeBatch) -> ClusterIndex:
+    """A question's tokens join one by one, as they would in a kept index, so that both round their sums alike."""
+    index = index_type.build(codebook, kv, batch)
+    if index.rewind(batch.host_lens):
+        _catch_up(index, kv, batch)
+    return index

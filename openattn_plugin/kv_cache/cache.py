@@ -212,8 +212,10 @@ class KVCache:
         """Take `state`, for a new prompt to follow. Only clusters that were fitted to a document alone are kept."""
         state = state.with_new_prompt()
         for n, layer in enumerate(self.layers):
-            fit = layer.clusters.fit
-            layer.clusters = LayerIndex(fit if _is_within(fit, state.prompt_lens) else state.document_fit(n))
+            if _is_within(layer.clusters.fit, state.prompt_lens):
+                layer.clusters.rewind(state.history.length)
+            else:
+                layer.clusters = LayerIndex(state.document_fit(n))
         self.state = state
 
     def undo_mask_edits(self) -> None:

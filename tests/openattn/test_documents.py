@@ -2,6 +2,7 @@ import copy
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
+from unittest import mock
 
 import peft
 import pytest
@@ -9,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import openattn_plugin as openattn
+from openattn_plugin.cluster_index.two_level.index import TwoLevelIndex
 from openattn_plugin.kv_cache.index_file import IndexHeader
 from sparseattn_core.artifacts import load_header, save_artifact
 from tests.openattn.tiny import cache_of, generate, llama, tokens, with_cache
@@ -44,6 +46,19 @@ def test_a_second_question_gets_the_answer_that_it_would_get_alone(model, docume
         cache = openattn.index(model, document)
         generate(model, first, first_answer, cache)
         assert torch.equal(generate(model, second, cache=cache), alone)
+
+
+@pytest.mark.parametrize("padding", [0, 30])
+def test_questions_keep_the_documents_index_and_leave_nothing_in_it(model, padding):
+    documents = tokens(300, batch=2)
+    documents[1, :padding] = 0
+    questions = [torch.cat([documents, tokens(length, batch=2)], dim=1) for length in (70, 9, 1, 33)]
+    with openattn.apply(model, budget=0.2):
+        indexes = [openattn.index(model, documents, documents != 0) for _ in questions]
+        alone = [generate(model, question, cache=own) for question, own in zip(questions, indexes, strict=True)]
+        with mock.patch.object(TwoLevelIndex, "build", side_effect=AssertionError):
+            for question, expected in zip(questions[::-1], alone[::-1], strict=True):
+                assert torch.equal(generate(model, question, cache=indexes[0]), expected)
 
 
 @pytest.mark.parametrize("preset", ["default", "paper"])

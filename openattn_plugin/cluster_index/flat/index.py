@@ -80,7 +80,11 @@ class FlatIndex(FlatTables):
         held = vars(self) | vars(self.codebook)
         return IndexTensors(*(held[name] for name in IndexTensors._fields))
 
-    def _join_triton(self, kv: KVView, batch: DecodeBatch, lag: int) -> None:
+    def _join_triton(self, kv: KVView, batch: DecodeBatch, steps: int) -> None:
+        for lag in reversed(range(steps)):
+            self._launch_join(kv, batch, lag)
+
+    def _launch_join(self, kv: KVView, batch: DecodeBatch, lag: int) -> None:
         from openattn_plugin.kernels.flat.join import join_triton
 
         join_triton(self.kernel_tensors(), kv, batch.seq_lens, batch.valid_mask, lag)
@@ -102,7 +106,7 @@ class FlatIndex(FlatTables):
 
         append_triton(kv, new_token, batch.seq_lens)
         out = self.run_kernels(q, scale, kv, batch, usage)[0]
-        self._join_triton(kv, batch, lag=-1)
+        self._launch_join(kv, batch, lag=-1)
         return out
 
     def run_kernels(self, q: Tensor, scale: float, kv: KVView, batch: DecodeBatch, usage: Tensor) -> Any:

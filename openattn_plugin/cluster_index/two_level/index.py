@@ -14,7 +14,7 @@ from openattn_plugin.cluster_index.two_level.attention import attend_torch
 from openattn_plugin.cluster_index.two_level.building import encode_pages, fit_covariances, label_members, place_members
 from openattn_plugin.cluster_index.two_level.codebook import TwoLevelCodebook, encode
 from openattn_plugin.cluster_index.two_level.pages import count_splits, page_records, place_in_page
-from openattn_plugin.cluster_index.two_level.segments import Segments
+from openattn_plugin.cluster_index.two_level.segments import Segments, lens_at_fit
 from openattn_plugin.cluster_index.two_level.tables import TwoLevelTables
 from openattn_plugin.cluster_index.usage import HeadShape
 from openattn_plugin.kernels.constants import PAGE_SIZE
@@ -23,6 +23,8 @@ from openattn_plugin.settings import Settings
 
 
 class TwoLevelIndex(TwoLevelTables):
+    most_lag = 512
+
     @classmethod
     def build(cls, codebook: TwoLevelCodebook, kv: KVView, batch: DecodeBatch) -> Self:
         num_splits = list(map(count_splits, batch.layouts))
@@ -51,11 +53,27 @@ class TwoLevelIndex(TwoLevelTables):
                 used_clusters=counts.new_tensor(used_clusters)[:, None, None].repeat(1, counts.shape[1], 1),
                 segments=counts.new_tensor(list(map(Segments.of, batch.layouts))),
                 max_splits=max(num_splits),
+                fitted_lens=tuple(lens_at_fit(batch, *x) for x in enumerate(members)),
             )
 
     def put(self, slot: int, single: Self) -> None:
         super().put(slot, single)
         self.max_splits = max(self.max_splits, single.max_splits)
+        self.fitted_lens = (*self.fitted_lens[:slot], *single.fitted_lens, *self.fitted_lens[slot + 1 :])
+
+    def rewind(self, seq_lens: tuple[int, ...]) -> bool:
+        pairs = zip(self.fitted_lens, seq_lens, strict=True)
+        lens = tuple(x[0] for x, seq_len in pairs if x and x[1] <= seq_len < x[0] + self.most_lag)
+        if len(lens) == len(seq_lens) and lens != self.seq_lens:
+            with persistent_tensors(self.counts.device):
+                num_fitted = self.layouts[:, 1, None, None]
+                is_segment = torch.arange(self.counts.shape[-1], device=num_fitted.device) >= num_fitted
+                self.counts.masked_fill_(is_segment, 0)
+                for table in (self.sums, self.summaries[:, :, 1:]):
+                    table.masked_fill_(is_segment[:, None, ..., None], 0)
+                torch.add(num_fitted.expand_as(self.used_clusters), 1, out=self.used_clusters)
+            self.seq_lens, self.spare_steps = lens, 0
+        return len(lens) == len(seq_lens)
 
     def _make_room(self, growth: int, batch: DecodeBatch) -> int:
         if growth:
@@ -96,10 +114,10 @@ class TwoLevelIndex(TwoLevelTables):
         held = vars(self) | {"weights": self.codebook.weights}
         return IndexTensors(*(held[name] for name in IndexTensors._fields))
 
-    def _join_triton(self, kv: KVView, batch: DecodeBatch, lag: int) -> None:
+    def _join_triton(self, kv: KVView, batch: DecodeBatch, steps: int) -> None:
         from openattn_plugin.kernels.two_level.join import join_triton
 
-        join_triton(self.kernel_tensors(), kv, batch.seq_lens, batch.valid_mask, lag)
+        join_triton(self.kernel_tensors(), kv, batch.seq_lens, batch.valid_mask, steps)
 
     def _attend_torch(self, q: Tensor, kv: KVView, batch: DecodeBatch, usage: Tensor, slots: Tensor | None) -> Tensor:
         return attend_torch(q, self, kv, batch, usage, slots)[0]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from openattn_plugin.cluster_index.batch import DecodeBatch
 from openattn_plugin.cluster_index.layout import MAX_SEGMENTS, Layout
 
 
@@ -31,3 +32,14 @@ def divide_members(positions: Tensor, layout: Layout) -> tuple[Tensor, list[Tens
     starts = range(first, len(positions) + 1, segment_len)[: max_clusters - layout.num_clusters]
     fitted, *segments = positions.tensor_split(list(starts))
     return fitted, segments
+
+
+def lens_at_fit(batch: DecodeBatch, slot: int, members: Tensor) -> tuple[int, int] | None:
+    """The slot's item of `TwoLevelTables.fitted_lens`."""
+    layout = batch.layouts[slot]
+    count = layout.fitted_len - layout.sink - layout.recent
+    if not (layout.num_clusters and 0 < count <= len(members)):
+        return None
+    has_padding = batch.num_valid[slot] < batch.host_lens[slot]  # Only then is the device waited for.
+    covered = int(members[count - 1]) + 1 if has_padding else layout.sink + count
+    return covered + layout.recent, covered

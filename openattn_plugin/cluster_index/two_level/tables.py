@@ -29,6 +29,9 @@ class TwoLevelTables(ClusterIndex):
     used_clusters: Tensor  # int32 (slots, KV heads, 1). The last is the segment that the next token joins.
     segments: Tensor  # int32 (slots, 2): the fields of `Segments`.
     max_splits: int
+    # For each slot, the length at which its first segment is empty, and how much of that the fitted clusters cover.
+    # It is None for a sequence that is read whole, or is shorter than what was fitted.
+    fitted_lens: tuple[tuple[int, int] | None, ...]
 
     @property
     def num_pages(self) -> int:

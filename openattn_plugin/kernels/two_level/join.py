@@ -64,21 +64,23 @@ def join_token(
 
 
 @with_fp_fusion
-@triton.jit(do_not_specialize=["lag", "num_clusters", "num_pages"])
+@triton.jit(do_not_specialize=["steps", "num_clusters", "num_pages"])
 def _join_segment_kernel(
-    index, kv, seq_lens, valid_mask, lag, mask_stride, num_clusters, num_pages,
+    index, kv, seq_lens, valid_mask, steps, mask_stride, num_clusters, num_pages,
     KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
 ):  # fmt: skip
     slot, kv_head, index_head = locate(None, tl.program_id(0).to(tl.int64), KV_HEADS)
-    seq_len, slot_mask = tl.load(seq_lens + slot) - lag, valid_mask + slot * mask_stride
-    join_token(index, kv, slot, kv_head, index_head, seq_len, slot_mask, num_clusters, num_pages, HEAD_DIM)
+    first_len, slot_mask = tl.load(seq_lens + slot) - steps + 1, valid_mask + slot * mask_stride
+    for step in tl.range(0, steps, num_stages=1):
+        join_token(index, kv, slot, kv_head, index_head, first_len + step, slot_mask, num_clusters, num_pages, HEAD_DIM)
+        tl.debug_barrier()  # The next token reads what this one wrote.
 
 
-def join_triton(index: IndexTensors, kv: KVView, seq_lens: Tensor, valid_mask: Tensor, lag: int) -> None:
-    """In every slot, for the token that left the recent ones `lag` steps ago."""
+def join_triton(index: IndexTensors, kv: KVView, seq_lens: Tensor, valid_mask: Tensor, steps: int) -> None:
+    """In every slot, for the tokens that have left the recent ones in so many last steps."""
     (num_slots, num_kv_heads, num_clusters), num_pages = index.counts.shape, index.positions.shape[2] // PAGE_SIZE.value
     with torch.cuda.device_of(valid_mask):
         _join_segment_kernel[(num_slots * num_kv_heads,)](
-            index, kv_argument(kv), seq_lens, valid_mask, lag, valid_mask.stride(0), num_clusters, num_pages,
+            index, kv_argument(kv), seq_lens, valid_mask, steps, valid_mask.stride(0), num_clusters, num_pages,
             KV_HEADS=num_kv_heads, HEAD_DIM=kv.keys.shape[3], num_warps=1,
         )  # fmt: skip
