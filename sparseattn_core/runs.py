@@ -46,6 +46,10 @@ class CallStats:
         if calls:
             self._sparse[backend, backend_reason] += calls
 
+    def note_backend(self, backend: str, backend_reason: str | None) -> None:
+        """Of sparse work that is counted elsewhere."""
+        self._sparse[backend, backend_reason] += 0
+
     def count_dense(self, reason: str, calls: int = 1) -> None:
         if calls:
             self._dense[reason] += calls

@@ -66,7 +66,16 @@ LAYERS = {
         "cli",
         "*",
     ],
-    "openattn_plugin": ["kernels", "settings", "cluster_index", "kv_cache", "attention", "integrations", "cli", "*"],
+    "openattn_plugin": [
+        "kernels",
+        "settings",
+        "cluster_index",
+        "kv_cache prefill",
+        "attention",
+        "integrations",
+        "cli",
+        "*",
+    ],
 }
 FRAMEWORKS = {"diffusers", "transformers", "peft", "comfy", "vllm"}
 

@@ -1,11 +1,17 @@
 """The eager back end: the model runs its own forward pass, and calls this once for each layer."""
 
+import math
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from openattn_plugin.attention.checks import EAGER_PERIOD, check
 from openattn_plugin.attention.metadata import StepMetadata
+from openattn_plugin.attention.prefill_plan import PrefillPlan
 from openattn_plugin.cluster_index.queries import QueryMemory
+from openattn_plugin.prefill.attention import attend_by_sequence, attend_densely, attend_sparsely
+from sparseattn_core.backends import choose_backend
 from sparseattn_core.errors import UnsupportedError
 
 
@@ -20,6 +26,8 @@ def attend(step: StepMetadata, layer: int, q: Tensor, scale: float) -> Tensor | 
         if positions is None:
             positions = torch.arange(history.length - q.shape[2], history.length, device=q.device)
         step.queries.append(memory.with_queries(q, positions, history.valid_mask, step.call.rotation_of(layer)))
+    if step.prefill and (step.cache.window(layer) or math.inf) >= step.state.history.length:
+        return _attend_to_prompt(step, step.prefill, layer, q, scale)
     if step.dense_reason is not None or layer not in step.sparse_layers:
         return None
     kv, outputs = step.cache.layers[layer].storage.view, []
@@ -34,6 +42,18 @@ def attend(step: StepMetadata, layer: int, q: Tensor, scale: float) -> Tensor | 
         output = output.detach().requires_grad_()
         output.register_hook(_refuse_gradient)
     return output
+
+
+def _attend_to_prompt(step: StepMetadata, plan: PrefillPlan, layer: int, q: Tensor, scale: float) -> Tensor:
+    attend = partial(attend_densely, scale=scale)
+    if plan.is_sparse:
+        backend, reason = choose_backend(plan.backend, q)
+        step.stats.note_backend(backend, reason)
+        step.sparse_prefill_calls += 1
+        count = step.stats.count_mask
+        attend = partial(attend_sparsely, scale=scale, density=plan.density, backend=backend, count=count)
+    k, v = step.cache.layers[layer].storage.read(0, step.state.history.length)
+    return attend_by_sequence(q, k, v, plan.spans, attend)
 
 
 def _refuse_gradient(gradient: Tensor) -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from openattn_plugin.attention.prefill_plan import PrefillPlan, Prompt
 from openattn_plugin.attention.report import Stats
 from openattn_plugin.cluster_index.base import ClusterIndex
 from openattn_plugin.cluster_index.batch import DecodeBatch
@@ -36,6 +37,7 @@ class StepInput(NamedTuple):
     eager_reason: str | None = None  # Why the integration can't replay the step, if it can't.
     has_custom_mask: bool = False  # One that isn't 2D, which only dense attention can follow.
     needs_weights: bool = False  # The attention weights, which only dense attention has.
+    prompt: Prompt | None = None  # None if every token's output is wanted.
 
 
 @dataclass
@@ -53,6 +55,8 @@ class StepMetadata:
     backend_reason: str | None = None  # Why the Triton kernels can't run, if they can't.
     eager_reason: str | None = None  # None for a step that a CUDA graph can replay.
     queries: list[QueryMemory] | None = None  # While a prompt is read, each layer appends its updated memory.
+    prefill: PrefillPlan | None = None  # If the plugin attends to a prompt itself, in the layers that see all of it.
+    sparse_prefill_calls: int = 0
 
     def prepared_index(self, layer: int, batch: DecodeBatch) -> ClusterIndex:
         """The layer's cluster index, fitted, built or brought up to date for one of the step's batches."""
@@ -63,7 +67,8 @@ class StepMetadata:
         """Count the step, and commit it to the cache."""
         num_layers = len(self.cache.layers)
         if self.dense_reason is not None:
-            self.stats.count_dense(self.dense_reason, num_layers)
+            self.stats.sparse_prefill_calls += self.sparse_prefill_calls
+            self.stats.count_dense(self.dense_reason, num_layers - self.sparse_prefill_calls)
         else:
             calls = len(self.sparse_layers) * len(self.batches)
             self.stats.count_sparse(self.batches[0].backend, self.backend_reason, calls)

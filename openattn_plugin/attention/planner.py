@@ -7,6 +7,7 @@ import torch
 
 from openattn_plugin.attention.break_even import build_next_layer, reason_to_stay_dense
 from openattn_plugin.attention.metadata import SLIDING_WINDOW, StepInput, StepMetadata
+from openattn_plugin.attention.prefill_plan import PrefillOptions
 from openattn_plugin.attention.report import Stats
 from openattn_plugin.cluster_index.batch import DecodeBatch
 from openattn_plugin.cluster_index.geometry import Geometry
@@ -15,6 +16,7 @@ from openattn_plugin.cluster_index.rope import Rotation
 from openattn_plugin.kernels.constants import HEAD_DIMS
 from openattn_plugin.kv_cache.cache import KVCache, LayerCache
 from openattn_plugin.kv_cache.state import CacheState
+from openattn_plugin.prefill.selection import DENSE_TOKENS
 from openattn_plugin.settings import Settings
 from sparseattn_core.backends import Backend, choose_backend
 
@@ -31,6 +33,7 @@ class Planner:
     backend: Backend = "auto"
     sparse_questions: bool = False
     local_heads: slice = field(default_factory=lambda: slice(None))  # Under tensor parallelism, this process's.
+    prefill: PrefillOptions = field(default_factory=PrefillOptions)
 
     def __post_init__(self) -> None:
         self.stats = Stats(self.settings)
@@ -52,6 +55,10 @@ class Planner:
         if not is_decode and (not self.sparse_questions or state.prompt_lens is None or is_draft):
             step.dense_reason, step.eager_reason = "prefill", "it decodes nothing"
             step.queries = [] if state.prompt_lens is None else None
+            step.prefill = None if is_draft else self.prefill.plan(state, num_new, call.prompt, self.backend)
+            if step.prefill and step.prefill.is_sparse and call.prompt:
+                length = state.history.length
+                step.state = replace(state, sparse_len=min(length, length + call.prompt.to_come - DENSE_TOKENS))
             return step
         # A model whose steps can be replayed is on one device and has one head size, so one layer speaks for all.
         backend, step.backend_reason = self._choose_backend(cache.layers if call.eager_reason else cache.layers[:1])

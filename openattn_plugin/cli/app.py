@@ -22,6 +22,9 @@ def _budget_option(help: str) -> Any:
 
 
 Budget = Annotated[Any, _budget_option("The share of tokens to read. Default: adaptive, where that is faster.")]
+Prefill = Annotated[
+    Literal["auto", "dense", "sparse"] | None, Option(help="How a prompt is read. auto keeps an index dense.")
+]
 Preset = Annotated[Literal["default", "paper"] | None, Option(help="The method's settings as a whole.")]
 Presets = Annotated[list[str] | None, Option(help="default or paper; repeatable.")]
 GeometryFile = Annotated[str | None, Option(help="A file from `openattn calibrate`. Default: the recipe's, if any.")]
@@ -51,6 +54,7 @@ def index(
     config: cli.ConfigOption = None,
     geometry: GeometryFile = None,
     budget: Budget = None,
+    prefill: Prefill = None,
     preset: Preset = None,
     device: cli.DeviceOption = None,
     backend: cli.BackendOption = "auto",
@@ -61,7 +65,7 @@ def index(
     from openattn_plugin.cli.recipe import Recipe
 
     recipe = Recipe.choose(model, config, "openattn").with_method(preset=preset)
-    recipe = recipe.with_options(geometry=geometry, budget=budget)
+    recipe = recipe.with_options(geometry=geometry, budget=budget, prefill=prefill)
     run_indexing(recipe, document, out, device, backend, force)
 
 
@@ -74,6 +78,7 @@ def generate(
     index: Annotated[str | None, Option(help="A file from `openattn index`, in place of a document.")] = None,
     geometry: GeometryFile = None,
     budget: Budget = None,
+    prefill: Prefill = None,
     preset: Preset = None,
     max_new_tokens: Annotated[int | None, Option(help="Default: the recipe's, or 256.")] = None,
     thinking: Annotated[bool | None, Option(help="Let a model such as Qwen3 think first. Default: no.")] = None,
@@ -86,7 +91,8 @@ def generate(
     from openattn_plugin.cli.recipe import Recipe
 
     recipe = Recipe.choose(model, config, "openattn").with_method(preset=preset)
-    recipe = recipe.with_options(geometry=geometry, budget=budget, max_new_tokens=max_new_tokens, thinking=thinking)
+    recipe = recipe.with_options(geometry=geometry, budget=budget, prefill=prefill)
+    recipe = recipe.with_options(max_new_tokens=max_new_tokens, thinking=thinking)
     run_generation(recipe, prompt, document, index, device, backend, compile)
 
 
@@ -99,6 +105,7 @@ def evaluate(
         list[str] | None, Option(help="lookup, a RULER task, hard or ruler; repeatable. Default: lookup, if no text.")
     ] = None,
     budget: Annotated[list[Any] | None, _budget_option("Repeatable. Default: adaptive.")] = None,
+    prefill: Prefill = None,
     preset: Presets = None,
     context: Annotated[int, Option(min=32, help="The tokens of each document.")] = 7000,
     tokens: Annotated[int, Option(min=1, help="The tokens that are compared after each text's context.")] = 256,
@@ -116,7 +123,7 @@ def evaluate(
     from openattn_plugin.cli.evaluate import Evaluation, methods_of
     from openattn_plugin.cli.recipe import Recipe
 
-    recipe = Recipe.choose(model, config, "openattn").with_options(geometry=geometry)
+    recipe = Recipe.choose(model, config, "openattn").with_options(geometry=geometry, prefill=prefill)
     evaluation = Evaluation(
         recipe, out, text or [], task or [], context, tokens, documents, questions, sparse_questions
     )

@@ -27,6 +27,7 @@ class Method(NamedTuple):
     budget: Budget
     settings: Any  # All else that tells its results from another's, as JSON.
     start: Callable[..., Run]  # Takes the model, and `sparse_questions`.
+    has_sparse_prefill: bool = False
 
 
 DENSE = Method("dense", 1.0, None, partial(apply, budget=1.0))
@@ -39,13 +40,16 @@ class Comparison(NamedTuple):
     journal: Journal
     bars: Progress
 
-    def _reader(self, document_ids: list[int]) -> Callable[[], OpenAttentionCache]:
-        @cache
-        def read() -> OpenAttentionCache:
-            with DENSE.start(self.chat.model), self.chat.showing_prefill(len(document_ids), self.bars):
-                return index(self.chat.model, document_ids)
+    def _reader(self, document_ids: list[int]) -> Callable[[Method], tuple[OpenAttentionCache, float]]:
+        """From a method to the document as its prefill reads it, and that prefill's density."""
 
-        return read
+        @cache
+        def read(is_sparse: bool) -> tuple[OpenAttentionCache, float]:
+            start = DENSE.start(self.chat.model, prefill="sparse" if is_sparse else "dense")
+            with start as run, self.chat.showing_prefill(len(document_ids), self.bars):
+                return index(self.chat.model, document_ids), run.report().prefill_density
+
+        return lambda method: read(method.has_sparse_prefill)
 
     def _measured(self, method: Method, key: Any, measure: Callable[[Method], Measurement]) -> Measurement:
         if (result := self.journal.get([method[:3], key])) is None:
@@ -58,17 +62,18 @@ class Comparison(NamedTuple):
 
         @torch.no_grad()
         def forced(method: Method) -> tuple[Tensor, Run]:
-            rewind_by_length(read().kv, context, num_slots=1)
+            held, _ = read(method)
+            rewind_by_length(held.kv, context, num_slots=1)
             with method.start(model, sparse_questions=True) as run:
                 steps = torch.tensor([token_ids[context:]], device=self.chat.device).split(_TOKENS_AT_ONCE, dim=1)
-                logits = [model(step, **{Adapter(model).cache_keyword: read()}).logits[0].cpu() for step in steps]
+                logits = [model(step, **{Adapter(model).cache_keyword: held}).logits[0].cpu() for step in steps]
             return torch.cat(logits).float().log_softmax(-1), run
 
         dense = cache(lambda: forced(DENSE)[0])
 
         def measure(method: Method) -> Measurement:
             found, run = forced(method)
-            return _reads(run) | {
+            return _reads(run, read(method)[1]) | {
                 "divergences": (dense().exp() * (dense() - found)).sum(-1).clamp(min=0).tolist(),
                 "agreements": (found.argmax(-1) == dense().argmax(-1)).tolist(),
             }
@@ -84,10 +89,11 @@ class Comparison(NamedTuple):
             def is_done(answer: str) -> bool:
                 return all(expected in answer for expected in question.expected)
 
-            read().kv.truncate(len(document_ids))  # Another method may have read the start of this question.
+            held, density = read(method)
+            held.kv.truncate(len(document_ids))  # Another method may have read the start of this question.
             with method.start(self.chat.model, sparse_questions=sparse_questions) as run:
-                answer = self.chat.answer(token_ids, read(), question.most_tokens, is_done, self.bars)
-            return _reads(run) | {"answer": answer, "score": question.score(answer)}
+                answer = self.chat.answer(token_ids, held, question.most_tokens, is_done, self.bars)
+            return _reads(run, density) | {"answer": answer, "score": question.score(answer)}
 
         for place, method in enumerate(methods):
             for question in case.questions:
@@ -96,6 +102,6 @@ class Comparison(NamedTuple):
                 yield place, self._measured(method, key, partial(measure, token_ids, question))
 
 
-def _reads(run: Run) -> Measurement:
-    report = run.report()
-    return {name: getattr(report, name) for name in ("sparse_calls", "rows_read", "bytes_read_in_16_bits", "backend")}
+def _reads(run: Run, prefill_density: float) -> Measurement:
+    report, names = run.report(), ("sparse_calls", "rows_read", "bytes_read_in_16_bits", "backend")
+    return {name: getattr(report, name) for name in names} | {"prefill_density": prefill_density}

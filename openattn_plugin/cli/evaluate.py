@@ -27,6 +27,7 @@ from sparseattn_core.errors import InputError
 from sparseattn_core.outputs import prepare_output, whole_file
 
 _QUESTION_TOKENS = 48  # Enough for a lookup question and its answer. RULER counts its own in the context.
+_REVISION = "2"  # Raise it when a method's results change, so that stored measurements are made again.
 _TASK_SETS = {"hard": ruler.HARD, "ruler": ruler.TASKS}
 
 
@@ -38,7 +39,8 @@ def methods_of(recipe: Recipe, presets: list[Any], budgets: list[Budget], backen
             keywords = recipe.with_method(preset=preset).with_options(budget=budget).apply_keywords()
             geometry = keywords["geometry"] and hashlib.sha256(keywords["geometry"].moments.numpy()).hexdigest()
             settings = keywords | {"geometry": geometry, "backend": backend}
-            methods.append(Method(keywords["preset"], budget, settings, partial(apply, backend=backend, **keywords)))
+            start = partial(apply, backend=backend, **keywords)
+            methods.append(Method(keywords["preset"], budget, settings, start, recipe.prefill == "sparse"))
     return methods
 
 
@@ -87,7 +89,7 @@ class Evaluation:
         if as_json:
             say(json.dumps(results, indent=2))
         else:
-            _print(results)
+            _print(results, self.recipe.prefill == "sparse")
             say(f"Wrote {files[0]} and {files[1]}.")
 
     def _task_names(self) -> list[str]:
@@ -138,16 +140,17 @@ def _setup(chat: Chat) -> list[str]:
         )
     configs = chat.model.config.to_json_string(), chat.model.generation_config.to_json_string()
     device = describe(chat.device) if chat.device.type == "cuda" else chat.device.type
-    return [importlib.metadata.version("sinksparse-openattn"), weights.hexdigest(), *configs, device]
+    return [importlib.metadata.version("sinksparse-openattn"), _REVISION, weights.hexdigest(), *configs, device]
 
 
 def _named(method: Method) -> dict[str, Any]:
     return {"method": method.name, "budget": method.budget, "settings": method.settings}
 
 
-def _print(results: dict[str, Any]) -> None:
+def _print(results: dict[str, Any], is_prefill_sparse: bool) -> None:
     def reads(row: dict[str, Any]) -> dict[str, str]:
         shares = {"tokens read": f"{row['rows_read']:.2%}", "bytes in 16 bits": f"{row['bytes_read_in_16_bits']:.1%}"}
+        shares |= {"prefill density": f"{row['prefill_density']:.3f}"} if is_prefill_sparse else {}
         budget = row["budget"] if row["budget"] == "adaptive" else f"{100 * row['budget']:.3g}%"
         return {"method": row["method"], "budget": budget, **shares, "back end": row["backend"]}
 

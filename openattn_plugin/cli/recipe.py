@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import PositiveInt
 
+from openattn_plugin.attention.prefill_plan import Prefill
 from openattn_plugin.cluster_index.geometry import Geometry
 from openattn_plugin.settings import Settings
 from sparseattn_core.bundled import bundled_folder
@@ -17,6 +18,7 @@ class Recipe(BaseRecipe):
     prompts: str = "passages"
     geometry: str | None = None
     budget: Share | Literal["adaptive"] | None = None
+    prefill: Prefill = "auto"
     max_new_tokens: PositiveInt = 256
     thinking: bool = False  # Qwen3 thinks unless told not to, and may use up `max_new_tokens` before it answers.
 
@@ -24,4 +26,5 @@ class Recipe(BaseRecipe):
         """For `apply`. They are checked here, before the model loads."""
         bundled = {file.stem: file for file in bundled_folder("calibration_masks").glob("*.safetensors")}
         geometry = None if self.geometry is None else Geometry.load(bundled.get(self.geometry, self.geometry))
-        return {"budget": self.budget, "geometry": geometry, **Settings.from_preset(**self.method).model_dump()}
+        options = {"budget": self.budget, "prefill": self.prefill, "geometry": geometry}
+        return options | Settings.from_preset(**self.method).model_dump()

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from openattn_plugin.kv_cache.cache import KVCache
+from sparseattn_core.block_sparse.causal import BLOCK_SIZE
 from sparseattn_core.errors import MismatchError
 
 
@@ -25,6 +26,9 @@ def rewind_to(cache: KVCache, token_ids: Tensor, mask: Tensor, copies: int) -> N
             raise MismatchError("The index holds several documents. Give a batch with a question on each of them.")
     if len(shared) == shared.shape[1]:  # Equal prompts would all have chosen the first slot.
         slots = torch.arange(len(shared), device=shared.device).where(shared.diagonal() >= length, slots)
+    if length < cache.state.sparse_len:  # A sparse prefill's later queries chose blocks for their whole row.
+        counts = cache.state.history.valid_mask[slots, :length].cumsum(-1)
+        length = int((counts <= counts[:, -1:] - BLOCK_SIZE).sum(-1).min())
     cache.truncate(min(length, token_ids.shape[1] - 1))
     cache.start_prompt(cache.state)
     cache.select(slots.repeat_interleave(copies).tolist())

@@ -25,6 +25,7 @@ class CacheState:
     has_document_geometry: bool = True  # Whether `queries` are still the document's, so that its fits hold.
     first_custom_mask: int | None = None  # The first position that came with a mask which isn't 2D.
     first_mask_edit: int | None = None  # The first position that came with a mask which changed earlier tokens'.
+    sparse_len: int = 0  # No later token was read by a sparse prefill.
 
     def document_fit(self, layer: int) -> Fit | None:
         document = self.document
@@ -54,6 +55,7 @@ class CacheState:
             history=self.history.truncated(length),
             document=self.document if is_index else None,
             first_custom_mask=self.first_custom_mask if keeps_custom_mask else None,
+            sparse_len=min(self.sparse_len, length),
         )
 
     def select(self, slots: list[int], sets_order: bool) -> Self:

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from openattn_plugin.cluster_index.two_level.pages import page_records
+from openattn_plugin.prefill.selection import score_blocks
 from tests.ahead_of_time import CAPABILITIES, SHARED_BYTES, compiled_kernels, kernels_defined_in
 from tests.openattn.synthetic import Decoder
 from tests.openattn.test_slots import paged
@@ -41,6 +42,8 @@ def launch_all(capability):
     dense.dense_step_triton(
         q, new_token, scale, kv, batch.seq_lens, batch.valid_mask, window=512 if size == 256 else None
     )
+    with mock.patch("sparseattn_core.block_sparse.kernels.tiles._capability", return_value=divmod(capability, 10)):
+        score_blocks(decoder.q[0, :, :999, :128], decoder.k[0, :, :999, :128], scale, "triton")
     with mock.patch("openattn_plugin.kernels.two_level.step._FEW_HEADS", 0):
         index.attend(q, scale, paged(decoder.k[:, :, :64], decoder.v[:, :, :64]), batch, decoder.usage, slots)
 

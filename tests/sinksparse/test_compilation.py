@@ -8,6 +8,7 @@ from sinksparse_plugin.attention.projections import Projections
 from sinksparse_plugin.selection.attention import attend_selected
 from sparseattn_core.block_sparse.attention import attend
 from sparseattn_core.block_sparse.block_mask import BlockMask
+from sparseattn_core.block_sparse.causal import attend_causally
 from sparseattn_core.block_sparse.pattern import Pattern
 from tests.ahead_of_time import CAPABILITIES, SHARED_BYTES, compiled_kernels, kernels_defined_in
 
@@ -46,6 +47,7 @@ def launch_all(capability):
             attend_selected(q, q, q, 0.3, fp8, 40, valid_mask[:, -40:], "triton")
             if capability == 90:  # The only card that has FP8, and is faster without it.
                 attend_selected(q, q, q, 0.3, int8, 0, valid_mask, "triton")
+        attend_causally(q[0], q[0, :1], q[0, :1], torch.zeros(2, 8, 8, dtype=torch.bool), 0.1, "triton")
     padding.is_product(valid_mask[:, None].repeat(1, 1000, 1), valid_mask, valid_mask)
     mass.block_sums_triton(q, q, valid_mask, 128, 1000)
     error.block_error_triton(q[:, :, :128], q, q, torch.empty(1, 128), valid_mask, 1000, 128, 32, True, 4.0)

@@ -36,6 +36,7 @@ def _reads(measurements: list[Measurement]) -> dict[str, Any]:
         name: float(np.average([x[name] for x in measurements], weights=calls)) if sum(calls) else 1.0
         for name in ("rows_read", "bytes_read_in_16_bits")
     }
+    shares["prefill_density"] = float(np.mean([x["prefill_density"] for x in measurements]))
     return shares | {"backend": "+".join(sorted({x["backend"] for x in measurements} - {"none"})) or "none"}
 
 

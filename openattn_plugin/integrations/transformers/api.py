@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from openattn_plugin.attention.planner import Planner
+from openattn_plugin.attention.prefill_plan import Prefill, PrefillOptions
 from openattn_plugin.attention.report import Report
 from openattn_plugin.cluster_index.geometry import Geometry
 from openattn_plugin.cluster_index.layout import Budget, require_budget
 from openattn_plugin.integrations.transformers.adapter import Adapter
-from openattn_plugin.integrations.transformers.cache import OpenAttentionCache
+from openattn_plugin.integrations.transformers.cache import OpenAttentionCache, OuterCall
 from openattn_plugin.integrations.transformers.origin_check import stamped_origin
 from openattn_plugin.integrations.transformers.patch import Patch
 from openattn_plugin.integrations.transformers.runner import ModelRunner
@@ -28,6 +29,8 @@ def apply(
     geometry: Geometry | str | Path | None = None,
     preset: str = "default",
     *,
+    prefill: Prefill = "auto",
+    prefill_density: float | None = None,
     backend: Backend = "auto",
     compile: bool = True,
     sparse_questions: bool = False,
@@ -42,6 +45,9 @@ def apply(
             attention needs. With none, the budget is adaptive, and steps stay dense where that is faster.
         geometry: A `Geometry`, a path, or `hf://owner/repo/file`. With none, the prompt's own queries stand for it.
         preset: "default" or "paper".
+        prefill: "auto" reads a long prompt sparsely where that is faster. "sparse" does at any length, and in `index`.
+        prefill_density: The share of the causal blocks that a sparse prefill keeps. With none, each head keeps what it
+            needs.
         backend: "auto" takes the Triton kernels wherever they can run. "triton" raises where they can't.
         compile: On CUDA, `generate()` compiles its decode steps and replays them from graphs, unless this is false.
         sparse_questions: Read what follows an indexed document sparsely too, one token at a time.
@@ -51,12 +57,13 @@ def apply(
     require_backend(backend)
     require_budget(budget)
     settings, adapter = Settings.from_preset(preset, **overrides), Adapter(model)
+    options = PrefillOptions.of(prefill, prefill_density, is_exact=budget == 1 or settings.preset == "paper")
     if geometry is not None:
         geometry = geometry if isinstance(geometry, Geometry) else Geometry.load(geometry)
         remedy = "Calibrate this one, leave the geometry out, or pass allow_other_weights=True in Python."
         made_for = geometry.header.fingerprint
         made_for.require_same(adapter.fingerprint(), geometry.source, None if allow_other_weights else remedy)
-    planner = Planner(settings, budget, geometry, backend, sparse_questions, adapter.local_heads())
+    planner = Planner(settings, budget, geometry, backend, sparse_questions, adapter.local_heads(), options)
     runner, patch = ModelRunner(adapter, planner, compile), Patch.of(model)
     patch.add(runner)
     return Run(planner.stats.report, partial(patch.remove, runner))
@@ -81,7 +88,8 @@ def prefill(model: Any, prompt: Tensor | list[int], attention_mask: Tensor | Non
     device = adapter.like_embeddings().device
     cache = OpenAttentionCache()
     adapter.rope.reset()
-    adapter.decoder(**{name: value.to(device) for name, value in inputs.items()}, **{adapter.cache_keyword: cache})
+    with cache.in_outer_call(OuterCall(num_wanted=0)):
+        adapter.decoder(**{name: value.to(device) for name, value in inputs.items()}, **{adapter.cache_keyword: cache})
     return cache
 
 

@@ -58,6 +58,7 @@ class OuterCall(NamedTuple):
 
     token_ids: Any = None
     mask: Any = None
+    num_wanted: int | None = None  # The last tokens whose outputs it uses, if it is known not to use all.
 
 
 class OpenAttentionCache(Cache):
@@ -75,8 +76,8 @@ class OpenAttentionCache(Cache):
         self.recurrent_len: int | None = 0
 
     @contextmanager
-    def in_outer_call(self, token_ids: Any, mask: Any) -> Iterator[None]:
-        self.outer_call = OuterCall(token_ids, mask)
+    def in_outer_call(self, call: OuterCall) -> Iterator[None]:
+        self.outer_call = call
         try:
             yield
         finally:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from openattn_plugin.attention.replay import Attend
 from openattn_plugin.integrations.transformers.adapter import Adapter
-from openattn_plugin.integrations.transformers.routing import STEP_KEYWORD
+from openattn_plugin.integrations.transformers.routing import STEP_KEYWORD, unread_mask
 from sparseattn_core.tickets import issue_ticket
 
 
@@ -35,6 +35,5 @@ def decoder_step(adapter: Adapter, inputs: dict[str, Tensor], attends: Sequence[
     for stand_in, block, attend in zip(compiled, adapter.blocks, attends, strict=False):
         stand_in.forward = functools.partial(_compiled_layer_step(), block, issue_ticket(attend))
     vars(decoder)[adapter.behaviour.layers[0].name.partition(".")[0]] = compiled
-    # A mask with four axes is passed on as it is. To make one, transformers would wait for the device.
-    mask = inputs["position_ids"].new_empty(inputs["position_ids"].shape[-2], 1, 1, 1, dtype=torch.bool)
+    mask = unread_mask(inputs["position_ids"])  # To make one, transformers would wait for the device.
     return type(decoder).forward(decoder, **inputs, attention_mask=mask, use_cache=False)[0]

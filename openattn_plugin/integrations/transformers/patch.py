@@ -8,12 +8,13 @@ import torch
 
 from openattn_plugin.attention.planner import Planner
 from openattn_plugin.integrations.transformers.adapter import CACHE_KEYWORDS, Adapter, cache_keyword_of, given_cache
-from openattn_plugin.integrations.transformers.cache import OpenAttentionCache
+from openattn_plugin.integrations.transformers.cache import OpenAttentionCache, OuterCall
 from openattn_plugin.integrations.transformers.features import require_supported as require_supported
 from openattn_plugin.integrations.transformers.generation import generate_with_cache
 from openattn_plugin.integrations.transformers.registration import ATTENTION_NAME
 from openattn_plugin.integrations.transformers.routing import attention_modules, route
 from openattn_plugin.integrations.transformers.runner import ModelRunner
+from openattn_plugin.prefill.selection import DENSE_TOKENS
 from openattn_plugin.settings import Settings
 from sparseattn_core.patching import wrap_method
 
@@ -97,8 +98,10 @@ class Patch:
             return forward(*args, **kwargs)
         cache.kv.recover()
         before = cache.kv.state
+        token_ids, kept = args[0] if args else kwargs.get("input_ids"), kwargs.get("logits_to_keep")
+        num_wanted = kept if isinstance(kept, int) and 0 < kept <= DENSE_TOKENS else None
         try:
-            with cache.in_outer_call(args[0] if args else kwargs.get("input_ids"), kwargs.get("attention_mask")):
+            with cache.in_outer_call(OuterCall(token_ids, kwargs.get("attention_mask"), num_wanted)):
                 return forward(*args, **kwargs)
         except BaseException:
             if cache.kv.length != before.history.length:

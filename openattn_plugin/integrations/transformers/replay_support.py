@@ -10,7 +10,7 @@ from torch import nn
 from openattn_plugin.integrations.transformers.adapter import Adapter
 
 _GLOBAL_HOOKS = nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
-_OUTPUT_OPTIONS = "output_hidden_states", "output_attentions", "output_router_logits"
+OUTPUT_OPTIONS = "output_hidden_states", "output_attentions", "output_router_logits"
 _DRAFT_OPTIONS = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit")
 
 
@@ -28,7 +28,7 @@ def unsupported_call_reason(adapter: Adapter, option: Callable[[str], Any]) -> s
         "it was asked for": option("disable_compile"),
         "beam search moves the cache at each step": (option("num_beams") or 1) > 1,
         "drafts are checked between the steps": any(option(name) is not None for name in _DRAFT_OPTIONS),
-        "each layer's output is asked for": any(map(option, _OUTPUT_OPTIONS)),
+        "each layer's output is asked for": any(map(option, OUTPUT_OPTIONS)),
         "a layer has a recurrent state": adapter.behaviour.has_recurrent_state,
         "a layer reads more of the cache than its own keys and values": adapter.behaviour.needs_cache,
         "the layers are not one list of attention layers with one head size": not _has_plain_layers(adapter),

@@ -71,6 +71,11 @@ AttentionInterface.register(ATTENTION_NAME, _attention)
 AttentionMaskInterface.register(ATTENTION_NAME, sdpa_mask)
 
 
+def unread_mask(token_ids: Tensor) -> Tensor:
+    """For a step in which no layer reads its mask. transformers passes one with four axes on, and makes none."""
+    return token_ids.new_empty(token_ids.shape[-2], 1, 1, 1, dtype=torch.bool)
+
+
 def attention_modules(decoder: Any) -> dict[str, Any]:
     """By name, the modules that may call an attention function."""
     modules = decoder.named_modules()

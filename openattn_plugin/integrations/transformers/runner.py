@@ -9,13 +9,14 @@ from torch import Tensor
 
 from openattn_plugin.attention.metadata import StepInput, StepMetadata
 from openattn_plugin.attention.planner import Planner
+from openattn_plugin.attention.prefill_plan import Prompt
 from openattn_plugin.attention.replay import Replayer
 from openattn_plugin.integrations.transformers.adapter import CACHE_KEYWORDS, Adapter, given_cache
 from openattn_plugin.integrations.transformers.answers import ANSWERS, Answer
 from openattn_plugin.integrations.transformers.cache import OpenAttentionCache, OuterCall
 from openattn_plugin.integrations.transformers.origin_check import require_same_model
-from openattn_plugin.integrations.transformers.replay_support import unsupported_step_reason
-from openattn_plugin.integrations.transformers.routing import STEP_KEYWORD, RoutedStep
+from openattn_plugin.integrations.transformers.replay_support import OUTPUT_OPTIONS, unsupported_step_reason
+from openattn_plugin.integrations.transformers.routing import STEP_KEYWORD, RoutedStep, unread_mask
 from openattn_plugin.kv_cache.cache import KVCache
 from openattn_plugin.kv_cache.history import UNKNOWN_TOKEN
 from sparseattn_core.errors import MismatchError, UnsupportedError
@@ -124,14 +125,32 @@ class ModelRunner:
             eager_reason,
             has_custom_mask,
             needs_weights=keywords.get("output_attentions", self.adapter.decoder.config.output_attentions),
+            prompt=self._prompt(cache, answer, keywords, token_ids.shape[1]),
         )
         step = self.planner.plan(cache.kv, call)
         return step, answer.replayer if answer and step.eager_reason is None else None
+
+    def _prompt(
+        self, cache: OpenAttentionCache, answer: Answer | None, keywords: dict[str, Any], num_new: int
+    ) -> Prompt | None:
+        """None unless the call uses only its last outputs, and its mask is known to be causal."""
+        num_wanted, mask = cache.outer_call.num_wanted, keywords.get("attention_mask")
+        if num_wanted is None or num_new == 1 or torch.is_grad_enabled():
+            return None
+        if mask is not None and getattr(mask, "ndim", None) != 2:
+            return None
+        if any(keywords.get(name) or getattr(self.adapter.decoder.config, name, False) for name in OUTPUT_OPTIONS):
+            return None
+        to_come = answer.request.input_len - cache.kv.length - num_new if answer and answer.request.input_len else 0
+        head_dim = max(layer.head_dim for layer in self.adapter.behaviour.layers)
+        return Prompt(num_wanted, to_come, self.adapter.like_embeddings().new_empty(0, head_dim))
 
     def _eager_keywords(self, step: StepMetadata, keywords: dict[str, Any]) -> dict[str, Any]:
         if step.dense_reason is None and not self._needs_mask:
             # The token history has the mask, and transformers would wait for the device to read it.
             keywords = keywords | {"attention_mask": None}
+        elif step.prefill and not self._needs_mask:  # Its mask for a padded batch would have tokens × tokens items.
+            keywords = keywords | {"attention_mask": unread_mask(step.call.token_ids)}
         return keywords | {STEP_KEYWORD: RoutedStep(step, self._numbers)}
 
     @torch.compiler.disable

@@ -6,6 +6,8 @@ Bound by the tensor cores. A program takes one block of queries of one head thro
 2. the edge: a short last block, if kept, and the exact tokens, which follow it;
 3. the pooled groups, each with the log of its count as a bias.
 
+Under a causal mask the edge is the row's own block. The queries may then start later than the keys, at `query_start`.
+
 Programs start in the order of the mask's schedule. Logits are in base 2.
 
 Tracking each query's largest logit takes a third of the loop's instructions. bfloat16 weights have float32's range, so
@@ -25,7 +27,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sparseattn_core.block_sparse.kernels import tiles
-from sparseattn_core.block_sparse.kernels.block_lists import key_range, list_blocks, schedule_rows
+from sparseattn_core.block_sparse.kernels.block_lists import key_range, list_blocks, schedule_causal_rows, schedule_rows
 from sparseattn_core.block_sparse.kernels.block_rows import (
     UNSPECIALISED,
     edge_biases,
@@ -56,11 +58,11 @@ def _largest(products, scale):
 
 @triton.jit
 def _accumulate(softmax, q, k, v, tile_scales, batch, head, start, scale, bias, PASS: tl.constexpr):
-    """Add the key tile at `start` to the softmax. `bias` is one value for each key, or None."""
+    """Add the key tile at `start` to the softmax. `bias` broadcasts to its logits, or is None."""
     out, denominator, reference, running_max, value_scale = softmax
     logits, logit_scale = key_products(q, k, tile_scales, batch, head, start, scale)
     if bias is not None:
-        logits, logit_scale = logits * logit_scale + bias[None, :], 1.0
+        logits, logit_scale = logits * logit_scale + bias, 1.0
     if PASS != "fixed":
         if v.dtype.is_fp8():
             new_reference, running_max = fp8_reference(_largest(logits, logit_scale), running_max)
@@ -84,8 +86,8 @@ def _accumulate(softmax, q, k, v, tile_scales, batch, head, start, scale, bias, 
 def _attention_kernel(
     q, k, v, pooled_k, pooled_v, query_scales, tile_scales, pooled_scales, centres, biases, bits, lists, counts,
     schedule, references, num_keys, key_mask, result, places, places_stride, corrections, out_of_range, num_heads,
-    heads_per_mask, exact_items, rows, groups, seq_len, masked, mask_start, scale,
-    BLOCK: tl.constexpr, COMPENSATION: tl.constexpr, HEAD_DIM: tl.constexpr, PASS: tl.constexpr,
+    heads_per_mask, exact_items, rows, groups, seq_len, masked, mask_start, scale, query_start,
+    KV_GROUP: tl.constexpr, BLOCK: tl.constexpr, COMPENSATION: tl.constexpr, HEAD_DIM: tl.constexpr, PASS: tl.constexpr,
     HAS_MASK: tl.constexpr, MASK_IN_BLOCKS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     program = tl.program_id(0)
@@ -95,17 +97,20 @@ def _attention_kernel(
     masked_keys, key_end = key_range(num_keys, masked, seq_len)
     batch, head, first_query, row_list, kept, edge, pooled, bias_row, near = find_row(
         program, bits, lists, counts, schedule, references, num_heads, heads_per_mask, exact_items, rows, groups,
-        seq_len, masked, masked_keys, BLOCK, COMPENSATION,
+        seq_len, masked, masked_keys, BLOCK, COMPENSATION, query_start is not None,
     )  # fmt: skip
 
-    queries, positions = load_tile(q, batch, head, first_query), first_query + tl.arange(0, BLOCK)
+    skipped, kv_head, positions = 0, head // KV_GROUP, first_query + tl.arange(0, BLOCK)
+    if query_start is not None:
+        skipped, key_end = query_start, tl.minimum(first_query + BLOCK, key_end)
+    queries = load_tile(q, batch, head, first_query - skipped)
     if tile_scales is not None:
         flat_head = batch * num_heads + head
         scale *= scale_of_queries(query_scales, flat_head, positions[:, None], seq_len)
         tile_scales = scales_of_head(tile_scales, flat_head, seq_len)
         pooled_scales = scales_of_head(pooled_scales, flat_head, groups)
     if PASS == "fixed":
-        products, near_scale = key_products(queries, k, tile_scales, batch, head, near // KEYS * KEYS, scale)
+        products, near_scale = key_products(queries, k, tile_scales, batch, kv_head, near // KEYS * KEYS, scale)
         reference = _largest(products, near_scale)
     else:
         reference = tl.full([BLOCK], NO_LOGIT, tl.float32)
@@ -118,25 +123,30 @@ def _attention_kernel(
         if MASK_IN_BLOCKS:
             bias = tl.where(
                 valid_keys(key_mask, batch, start + lanes, seq_len, mask_start, seq_len, True), 0.0, -math.inf
-            )
-        softmax = _accumulate(softmax, queries, k, v, tile_scales, batch, head, start, scale, bias, PASS)
+            )[None, :]
+        softmax = _accumulate(softmax, queries, k, v, tile_scales, batch, kv_head, start, scale, bias, PASS)
 
     for start in tl.range(tl.where(edge < key_end, edge // KEYS * KEYS, key_end), key_end, KEYS, num_stages=1):
         edge_bias = edge_biases(
             start + lanes, edge, first_query, key_mask, batch, key_end, masked, mask_start, COMPENSATION, HAS_MASK
-        )
-        softmax = _accumulate(softmax, queries, k, v, tile_scales, batch, head, start, scale, edge_bias, PASS)
+        )[None, :]
+        if query_start is not None:
+            edge_bias = tl.where(start + lanes[None, :] <= positions[:, None], edge_bias, -math.inf)
+        softmax = _accumulate(softmax, queries, k, v, tile_scales, batch, kv_head, start, scale, edge_bias, PASS)
 
     if COMPENSATION != "none":
         for start in range(0, pooled, KEYS):
-            log2 = tl.load(biases + bias_row.to(tl.int64) * groups + start + lanes)
+            log2 = tl.load(biases + bias_row.to(tl.int64) * groups + start + lanes)[None, :]
             softmax = _accumulate(
-                softmax, queries, pooled_k, pooled_v, pooled_scales, batch, head, start, scale, log2, PASS
+                softmax, queries, pooled_k, pooled_v, pooled_scales, batch, kv_head, start, scale, log2, PASS
             )
 
     out, denominator, _, _, value_scale = softmax
     out *= (value_scale / tl.where(denominator == 0, 1.0, denominator))[:, None]
     outputs, coordinates = (result, places, places_stride, corrections, centres), tl.arange(0, HEAD_DIM)
+    if query_start is not None:
+        positions, first_query = positions - skipped, first_query - skipped
+        seq_len, masked = seq_len - skipped, masked - skipped
     store_outputs(out, positions, coordinates, first_query, batch, head, outputs, num_heads, seq_len, masked, BLOCK)
     if PASS == "fixed":
         is_lost = is_query(positions, first_query, seq_len, masked) & ~is_in_range(denominator)
@@ -160,40 +170,44 @@ def hybrid_attention_triton(
     block_size: int,
     group_size: int,
     compensation: str,
+    is_causal: bool = False,
     on_hopper_kernel: bool | None = None,
 ) -> Tensor:
     """The kernels of `attend`, on aligned tensors of the current device. `mask` has the fields of a `BlockMask`.
 
-    Only the check of Hopper's kernel gives `on_hopper_kernel`.
+    `is_causal` is for `causal.attend_causally`. Only the check of Hopper's kernel gives `on_hopper_kernel`.
     """
     bits, references, num_keys = mask[0].contiguous(), *mask[1:]
-    (batch, num_heads, seq_len, head_dim), (masks, _, blocks, _) = tokens.q.shape, bits.shape
+    (batch, num_heads, num_queries, head_dim), masks = tokens.q.shape, len(bits)
+    seq_len, kv_group = tokens.k.shape[2], num_heads // tokens.k.shape[1]
     masked, device, is_fp8 = seq_len - exact_tokens, tokens.q.device, tokens.has_fp8_values
     mask_start = seq_len if key_mask is None else seq_len - key_mask.shape[1]
     exact_programs = batch * num_heads * cdiv(exact_tokens, block_size)
-    programs = exact_programs + batch * num_heads * blocks
-    result = bits.new_empty(batch, seq_len, num_heads, head_dim, dtype=tokens.dtype) if out is None else out
-    out_of_range = bits.new_zeros(programs + 1, dtype=torch.int32)
+    result = bits.new_empty(batch, num_queries, num_heads, head_dim, dtype=tokens.dtype) if out is None else out
     (means, log2_counts), is_disjoint = groups or (tokens, None), compensation == "disjoint"
     lists, counts, biases = list_blocks(
-        bits, num_keys, log2_counts if is_disjoint else None, masked, block_size, group_size
+        bits, num_keys, log2_counts if is_disjoint else None, masked, block_size, group_size, is_causal
     )
+    query_start = seq_len - num_queries
+    schedule = schedule_causal_rows(bits, query_start // block_size, kv_group) if is_causal else schedule_rows(counts)
+    programs = exact_programs + batch // masks * len(schedule)
+    out_of_range = bits.new_zeros(programs + 1, dtype=torch.int32)
     arguments = (
         tokens.query_scales, tokens.tile_scales, means.tile_scales, tokens.centres if is_fp8 else None,
-        biases if is_disjoint else log2_counts, bits, lists, counts, schedule_rows(counts), references, num_keys,
+        biases if is_disjoint else log2_counts, bits, lists, counts, schedule, references, num_keys,
         key_mask, result, places, seq_len if places is not None and places.ndim == 2 else 0, corrections, out_of_range,
-        num_heads, num_heads if masks > 1 else 0, exact_programs, masks * num_heads * blocks,
+        num_heads, num_heads if masks > 1 else 0, exact_programs, len(schedule),
         means.k.shape[2] if groups else 0, seq_len, masked, mask_start,
-        math.log2(math.e) * (head_dim**-0.5 if scale is None else scale),
+        math.log2(math.e) * (head_dim**-0.5 if scale is None else scale), query_start if is_causal else None,
     )  # fmt: skip
-    constants = {"COMPENSATION": compensation, "HAS_MASK": key_mask is not None}
+    constants = {"COMPENSATION": compensation, "HAS_MASK": key_mask is not None, "KV_GROUP": kv_group}
     passes = ["fixed", "repair"] if tokens.v.dtype == torch.bfloat16 else ["running"]
     is_usual = tokens.v.dtype != torch.float16 and block_size == 128 and mask_start >= masked
     if on_hopper_kernel is None and is_usual:
         is_given = (x is not None for x in (references, num_keys, key_mask, places, corrections))
         dtypes = tokens.dtype, tokens.k.dtype, tokens.v.dtype
         check = hopper_kernel_works.__wrapped__ if IS_REHEARSAL.get() else hopper_kernel_works  # It has no verdict.
-        on_hopper_kernel = check(device, head_dim, compensation, dtypes, *is_given)
+        on_hopper_kernel = check(device, head_dim, compensation, dtypes, kv_group * is_causal, *is_given)
     if on_hopper_kernel:
         from sparseattn_core.block_sparse.kernels.hopper import first_pass
 
@@ -218,34 +232,44 @@ def hybrid_attention_triton(
 
 @functools.cache
 def hopper_kernel_works(
-    device: torch.device, head_dim: int, compensation: str, dtypes: tuple[torch.dtype, ...], *is_given: bool
+    device: torch.device,
+    head_dim: int,
+    compensation: str,
+    dtypes: tuple[torch.dtype, ...],
+    causal_group: int,
+    *is_given: bool,
 ) -> bool:
     """Whether this variant of Hopper's kernel compiles, and agrees with the general kernel on a small ragged problem.
 
     Gluon is experimental, so any release of Triton may break it. Triton's interpreter can't run it at all.
     `dtypes` are the model's, the keys' and the values'. `is_given` says which optional tensors the variant has.
+    `causal_group` is the heads that share a KV head under a causal mask, and 0 with no such mask.
     """
     if not tiles.is_hopper(device) or triton.knobs.runtime.interpret:
         return False
     has_references, has_num_keys, has_key_mask, has_places, has_corrections = is_given
-    (seq_len, exact_tokens), noise = (630, 0) if has_num_keys else (700, 70), torch.Generator(device).manual_seed(0)
+    seq_len, exact_tokens = (630, 0) if has_num_keys or causal_group else (700, 70)
+    noise = torch.Generator(device).manual_seed(0)
     normal = functools.partial(torch.randn, generator=noise, device=device, dtype=dtypes[0])
     rows = torch.tensor([0b00001, 0b10110, 0b01100, 0b11111, 0b10001], dtype=torch.uint8, device=device)
+    tokens = Operands(*normal(3, 2, 2, seq_len, head_dim))
+    if causal_group:
+        rows &= 2 ** torch.arange(5, dtype=torch.uint8, device=device) - 1
+        tokens = Operands(normal(1, 2 * causal_group, seq_len - 128, head_dim), tokens.k[:1], tokens.v[:1])
     numbers = torch.arange(seq_len, dtype=torch.int32, device=device).flip(0)
     mask = (
-        rows.view(1, 1, -1, 1).repeat(1, 2, 1, 1),
+        rows.view(1, 1, -1, 1).repeat(1, tokens.q.shape[1], 1, 1),
         numbers[:10] % 5 if has_references else None,
         numbers[0] - 30 if has_num_keys else None,
     )
     sizes: dict[str, Any] = {"block_size": 128, "group_size": 32, "compensation": compensation}
     key_mask = normal(2, exact_tokens) < 0.5 if has_key_mask else None
-    tokens = Operands(*normal(3, 2, 2, seq_len, head_dim))
     groups = None if compensation == "none" else pool(tokens.k, tokens.v, key_mask, seq_len - exact_tokens, 32)
     if dtypes[1] == torch.int8:
         tokens, groups = quantise_all(tokens, groups, key_mask, rounds_values=dtypes[2].itemsize == 1)
     run = functools.partial(
         hybrid_attention_triton, tokens, groups, mask, exact_tokens, key_mask, numbers if has_places else None,
-        normal(2, 2, 20, head_dim) / 8 if has_corrections else None, **sizes,
+        normal(2, 2, 20, head_dim) / 8 if has_corrections else None, **sizes, is_causal=causal_group > 0,
     )  # fmt: skip
     tolerance = 0.1 if tokens.has_fp8_values else 0.03  # The two kernels round different tiles of weights.
     expected = run(on_hopper_kernel=False).float()

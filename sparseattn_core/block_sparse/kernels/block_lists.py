@@ -35,7 +35,7 @@ def key_range(num_keys, masked, seq_len):
 @triton.jit(do_not_specialize=["blocks", "masks", "masked"])
 def _list_kernel(
     bits, num_keys, log2_counts, lists, counts, biases, masks, blocks, masked, groups,
-    BLOCK: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr, IS_CAUSAL: tl.constexpr,
 ):  # fmt: skip
     """A program takes one row."""
     row, head, batch = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
@@ -55,12 +55,20 @@ def _list_kernel(
         for first in range(0, tl.where(row < blocks, groups, 0), 4 * WIDTH):
             group = first + tl.arange(0, 4 * WIDTH)
             is_dropped = is_kept(row_bits, group // (BLOCK // GROUP), group // (BLOCK // GROUP) < blocks) == 0
+            if IS_CAUSAL:
+                is_dropped &= group // (BLOCK // GROUP) < row
             log2 = tl.load(log2_counts + batch * groups + group, group < groups)
             tl.store(biases + group, tl.where(is_dropped, log2, float("-inf")), group < groups)
 
 
 def list_blocks(
-    bits: Tensor, num_keys: Tensor | None, log2_counts: Tensor | None, masked: int, block_size: int, group_size: int
+    bits: Tensor,
+    num_keys: Tensor | None,
+    log2_counts: Tensor | None,
+    masked: int,
+    block_size: int,
+    group_size: int,
+    is_causal: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """For contiguous `bits` (masks, heads, blocks, bytes): each row's kept blocks, their count, and its biases.
 
@@ -76,7 +84,7 @@ def list_blocks(
     biases = None if log2_counts is None else log2_counts.new_empty(batch, num_heads, blocks, groups)
     _list_kernel[blocks + 1, num_heads, batch](
         bits, num_keys, log2_counts, lists, counts, biases, masks, blocks, masked, groups,
-        BLOCK=block_size, GROUP=group_size, WIDTH=256, num_warps=2,
+        BLOCK=block_size, GROUP=group_size, WIDTH=256, IS_CAUSAL=is_causal, num_warps=2,
     )  # fmt: skip
     return lists, counts, biases
 
@@ -108,3 +116,10 @@ def schedule_rows(counts: Tensor) -> Tensor:
         counts, schedule, len(schedule), blocks, _HASTE * at_once, num_warps=8
     )
     return schedule
+
+
+def schedule_causal_rows(bits: Tensor, first_row: int, kv_group: int) -> Tensor:
+    """The rows from `first_row` on. Heads that share keys run together, and the longest rows come first."""
+    _, num_heads, blocks, _ = bits.shape
+    rows = torch.arange(num_heads * blocks, dtype=torch.int32, device=bits.device).view(-1, kv_group, blocks)
+    return rows[:, :, first_row:].flip(2).mT.flatten()

@@ -30,7 +30,7 @@ _GROUPS = tl.constexpr(constants.GROUPS_IN_BLOCK)
 def find_row(
     work_item, bits, lists, counts, schedule, references, num_heads, heads_per_mask, exact_items, rows, groups,
     seq_len, masked, masked_keys,
-    BLOCK: tl.constexpr, COMPENSATION: tl.constexpr,
+    BLOCK: tl.constexpr, COMPENSATION: tl.constexpr, IS_CAUSAL: tl.constexpr,
 ):  # fmt: skip
     """Its batch, head and first query, its list of whole blocks and their number, the first key of its edge, the
     groups that it pools, its row of their biases, and the first of the keys that its logits are measured from."""
@@ -55,6 +55,8 @@ def find_row(
     if references is not None:
         near = tl.where(is_exact, near, tl.load(references + mask_head * blocks + tl.minimum(row, blocks - 1)) * BLOCK)
     num_pooled = tl.where(pools_nothing, 0, groups)
+    if IS_CAUSAL:  # The edge is the row's own block, and only the blocks before it can be pooled.
+        edge, num_pooled = first_query, tl.where(kept == row, 0, row * _GROUPS)
     return batch, head, first_query, lists + list_row * blocks, kept, edge, num_pooled, bias_row, near
 
 

@@ -81,33 +81,39 @@ def _push_tile(memory, counts, source, batch, head, start, biases):
 
 @gluon.jit
 def _load(
-    sources, items, memory, mask, sizes, references, padding, biases, counter, num_items,
-    COMPENSATION: gl.constexpr, HAS_MASK: gl.constexpr,
+    sources, items, memory, mask, sizes, references, padding, biases, counter, num_items, query_start,
+    COMPENSATION: gl.constexpr, HAS_MASK: gl.constexpr, KV_GROUP: gl.constexpr,
 ):  # fmt: skip
     q, k, v, pooled_k, pooled_v, all_scales, all_pooled_scales = sources
     queries, item_notes = items
-    key_mask, mask_start, masked_keys, key_end = padding
+    key_mask, mask_start, masked_keys, last_key_end = padding
     num_heads, groups, seq_len, masked = sizes[0], sizes[4], sizes[5], sizes[6]
     work_item, num_started, counts = gl.program_id(0), 0, (gl.to_tensor(0), gl.to_tensor(0))
     lanes = gl.arange(0, _BLOCK, gl.BlockedLayout([4], [32], [1], [0]))
     while work_item < num_items:
         batch, head, first, row_list, kept, edge, pooled, bias_row, near = find_row(
-            work_item, *mask, references, *sizes, masked_keys, _BLOCK, COMPENSATION
+            work_item, *mask, references, *sizes, masked_keys, _BLOCK, COMPENSATION, query_start is not None
         )
+        key_end, query = last_key_end, first
+        if query_start is not None:
+            key_end, query = gl.minimum(first + _BLOCK, key_end), first - query_start
         # The groups need a tile with biases to start on: a pooled one, or else one of the edge, if only of unseen keys.
         edge_start = gl.where((pooled > 0) & (edge == key_end), key_end, gl.minimum(edge, key_end - 1) & -_BLOCK)
-        note = work_item, batch, head, first, gl.cdiv(pooled, _BLOCK) + gl.cdiv(key_end - edge_start, _BLOCK), kept
+        note = work_item, batch, head, query, gl.cdiv(pooled, _BLOCK) + gl.cdiv(key_end - edge_start, _BLOCK), kept
         rings.wait_until_free(queries, num_started)
         for n in gl.static_range(_ITEM_FIELDS):
             _write(item_notes, num_started % 2 * _ITEM_FIELDS + n, note[n])
-        num_started = rings.push(queries, num_started, q, batch, head, first)
+        num_started = rings.push(queries, num_started, q, batch, head, query)
 
-        tile_scales, pooled_scales = all_scales, all_pooled_scales
+        tile_scales, pooled_scales, head = all_scales, all_pooled_scales, head // KV_GROUP
         if all_scales is not None:
             tile_scales = scales_of_head(all_scales, batch * num_heads + head, seq_len)
             pooled_scales = scales_of_head(all_pooled_scales, batch * num_heads + head, groups)
         if not v.dtype.is_fp8():  # The keys that logits are measured from.
             counts = _push_keys(memory, counts[0], k, tile_scales, batch, head, near & -_BLOCK, None), counts[1]
+        if query_start is not None:  # The groups mask their first tile, so the row's own block goes first.
+            no_biases, edge_start = lanes.to(gl.float32) * 0, key_end
+            counts = _push_tile(memory, counts, (k, v, tile_scales), batch, head, first, no_biases)
         if COMPENSATION != "none":
             for start in range(0, pooled, _BLOCK):
                 group = start + lanes
@@ -230,9 +236,11 @@ def _advance(state, queries, memory, scale, HAS_BIASES: gl.constexpr):
 
 @gluon.jit
 def _attend(shared, GROUP: gl.constexpr):
-    items, memory, sizes, query_scales, outputs, out_of_range, common_scale = shared
+    items, memory, sizes, query_scales, outputs, out_of_range, common_scale, query_start = shared
     all_queries, item_notes = items
     num_heads, seq_len, masked = sizes[0], sizes[5], sizes[6]
+    if query_start is not None:
+        seq_len, masked = seq_len - query_start, masked - query_start
     HEAD_DIM: gl.constexpr = all_queries[0].shape[4]
     IS_FP8: gl.constexpr = memory[1][0].dtype.is_fp8()
     ROWS: gl.constexpr = gl.SliceLayout(1, _accumulator_layout(_BLOCK, all_queries[0].dtype))
@@ -258,6 +266,9 @@ def _attend(shared, GROUP: gl.constexpr):
         products, logit_scale = _finish_logits(
             _start_logits(queries, memory[0], key_tiles), memory, key_tiles, scale, 0
         )
+        if query_start is not None:
+            columns = gl.arange(0, _BLOCK, gl.SliceLayout(0, products.type.layout))
+            products = gl.where(columns[None, :] <= rows[:, None], products, -math.inf)
         weights, softmax = _weigh(products, logit_scale, softmax, memory, key_tiles, True)
         state = out, softmax, _packed(weights, memory[1], out), key_tiles + 1, value_tiles
         for _ in range(_read(item_notes, note + 4) - 1):
@@ -288,8 +299,8 @@ def _attend(shared, GROUP: gl.constexpr):
 def _hopper_attention_kernel(
     q, k, v, pooled_k, pooled_v, query_scales, tile_scales, pooled_scales, centres, biases, bits, lists, counts,
     schedule, references, num_keys, key_mask, result, places, places_stride, corrections, out_of_range, num_heads,
-    heads_per_mask, exact_items, rows, groups, seq_len, masked, mask_start, scale, num_items,
-    COMPENSATION: gl.constexpr, HAS_MASK: gl.constexpr,
+    heads_per_mask, exact_items, rows, groups, seq_len, masked, mask_start, scale, query_start, num_items,
+    COMPENSATION: gl.constexpr, HAS_MASK: gl.constexpr, KV_GROUP: gl.constexpr,
 ):  # fmt: skip
     STAGES: gl.constexpr = 4 if v.dtype.is_fp8() else 2
     items = rings.allocate(q, 2), gl.allocate_shared_memory(gl.int32, [2 * _ITEM_FIELDS, 1], _LINEAR)
@@ -313,6 +324,7 @@ def _hopper_attention_kernel(
         (result, places, places_stride, corrections, centres),
         out_of_range,
         scale,
+        query_start,
     )
     sources, padding = (
         (q, k, v, pooled_k, pooled_v, tile_scales, pooled_scales),
@@ -324,8 +336,8 @@ def _hopper_attention_kernel(
             (_attend, (shared, 0)),
             (_attend, (shared, 1)),
             (_load, (
-                sources, items, memory, mask, sizes, references, padding, biases, counter, num_items,
-                COMPENSATION, HAS_MASK,
+                sources, items, memory, mask, sizes, references, padding, biases, counter, num_items, query_start,
+                COMPENSATION, HAS_MASK, KV_GROUP,
             )),
         ],
         [4, 1],

@@ -1,0 +1,1 @@
+"""Attention over a prompt, sparse or dense, one sequence at a time."""

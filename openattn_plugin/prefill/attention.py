@@ -1,0 +1,84 @@
+"""One layer's attention over new prompt tokens. Each sequence is read without its padding, as if it were alone."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+
+from openattn_plugin.prefill.selection import keep_blocks, score_blocks
+from sparseattn_core.backends import Backend
+from sparseattn_core.block_sparse.blocks import count_blocks
+from sparseattn_core.block_sparse.causal import BLOCK_SIZE, attend_causally
+
+_MOST_PAIRS = 2**24  # Of blocks at a time, each of which takes about 100 bytes.
+
+
+class Span(NamedTuple):
+    """One sequence's valid tokens. Each of the two is a slice if it has no gaps, so that nothing is copied."""
+
+    keys: slice | Tensor  # Among all the tokens.
+    queries: slice | Tensor  # Among the new ones.
+    dense_from: int  # Among the valid ones: the first that a sparse prefill reads densely.
+
+
+def _places(valid_mask: Tensor, device: torch.device) -> slice | Tensor:
+    places = valid_mask.nonzero()[:, 0]
+    first = int(places[0]) if len(places) else 0
+    return slice(first, first + len(places)) if valid_mask[first : first + len(places)].all() else places.to(device)
+
+
+def find_spans(valid_mask: Tensor, num_new: int, dense_tokens: int) -> list[Span]:
+    """So many of each sequence's last valid tokens are dense. It waits for the device, once."""
+    find = partial(_places, device=valid_mask.device)
+    return [Span(find(x), find(x[-num_new:]), int(x.sum()) - dense_tokens) for x in valid_mask.cpu()]
+
+
+def attend_by_sequence(
+    q: Tensor, k: Tensor, v: Tensor, spans: list[Span], attend: Callable[[Tensor, Tensor, Tensor, int], Tensor]
+) -> Tensor:
+    """(batch, tokens, heads, head dim), with zeros for padding. `attend` is `attend_densely` or `attend_sparsely`."""
+    outputs = []
+    with torch.cuda.device_of(q):
+        for n, span in enumerate(spans):
+            keys, queries = (x.to(q.device) if isinstance(x, Tensor) else x for x in span[:2])
+            out = (own := q[n][:, queries]).transpose(0, 1)
+            if own.shape[1]:
+                out = attend(own, k[n][:, keys].to(q.dtype), v[n][:, keys].to(q.dtype), span.dense_from)
+            if len(out) < q.shape[2]:
+                out, valid = q.new_zeros(q.shape[2], *out.shape[1:]), out
+                out[queries] = valid
+            outputs.append(out)
+    return torch.stack(outputs) if len(outputs) > 1 else outputs[0][None]
+
+
+def attend_densely(q: Tensor, k: Tensor, v: Tensor, dense_from: int, *, scale: float) -> Tensor:
+    """With no mask tensor, which PyTorch's fastest kernels don't take, and for which cuDNN plans at each length."""
+    if q.is_cuda and q.element_size() > 2:  # Its only kernel for float32 can't share keys.
+        k, v = (x.repeat_interleave(len(q) // len(x), dim=0) for x in (k, v))
+    mask = causal_lower_right(q.shape[1], k.shape[1])
+    out = F.scaled_dot_product_attention(q[None], k[None], v[None], mask, scale=scale, enable_gqa=len(k) < len(q))
+    return out[0].transpose(0, 1)
+
+
+def attend_sparsely(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dense_from: int,
+    *,
+    scale: float,
+    density: float | None,
+    backend: Backend,
+    count: Callable[[Tensor], None],
+) -> Tensor:
+    """`count` is given each mask."""
+    kv_group, outputs = len(q) // len(k), []
+    step = max(_MOST_PAIRS // (kv_group * count_blocks(k.shape[1], BLOCK_SIZE) ** 2), 1)
+    for queries, keys, values in zip(q.split(step * kv_group), k.split(step), v.split(step), strict=True):
+        count(mask := keep_blocks(score_blocks(queries, keys, scale, backend), dense_from, density))
+        outputs.append(attend_causally(queries, keys, values, mask, scale, backend))
+    return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]
