@@ -7,6 +7,7 @@ to read. So a sparse prefill is given its density, and after any prefill the cac
 """
 
 import json
+import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -23,7 +24,7 @@ from openattn_plugin.cli.timing.model import model_for
 from openattn_plugin.cli.timing.recording import Recording
 from openattn_plugin.cli.timing.workload import Workload
 from openattn_plugin.integrations.transformers import api
-from sparseattn_core.devices import describe, median_seconds, timed
+from sparseattn_core.devices import describe, median_seconds
 
 _DEVICE, _DENSE = torch.device("cuda"), {"budget": 1.0}
 
@@ -44,25 +45,35 @@ class Requests:
         cache.kv.commit(replace(cache.kv.state, queries=(self.recorded.queries,) * len(cache.kv.layers)))
         return cache
 
-    def answer(self, options: dict[str, Any], prompt: Tensor, new_tokens: int, cache: Any = None) -> None:
-        cache = openattn.OpenAttentionCache() if cache is None else cache
+    def answer(self, options: dict[str, Any], prompt: Tensor, new_tokens: int, cache: Any = None) -> list[float]:
+        """It gives the seconds to the first token, and to the last."""
+        cache, ends = openattn.OpenAttentionCache() if cache is None else cache, []
 
         def after_prefill(token_ids: Tensor, scores: Tensor) -> Tensor:
-            if token_ids.shape == self.prompt.shape and new_tokens > 1:
+            if not ends:
+                torch.cuda.synchronize()
+                ends.append(time.perf_counter())
+            if token_ids.shape == self.prompt.shape:
                 self._with_recording(cache)
             return scores
 
+        torch.cuda.synchronize()
+        start = time.perf_counter()
         with openattn.apply(self.model, **options) as self.last_run:
             keywords = {"attention_mask": prompt != 0, "max_new_tokens": new_tokens, "past_key_values": cache}
             self.model.generate(prompt, **keywords, logits_processor=[after_prefill])
+        torch.cuda.synchronize()
+        return [end - start for end in (*ends, time.perf_counter())]
 
     def whole(self, density: float, new_tokens: int, rounds: int) -> None:
-        ways = {"dense": _DENSE, "default": {"prefill_density": density}}
-        works = {name: partial(self.answer, options, self.prompt, new_tokens) for name, options in ways.items()}
-        seconds = median_seconds(works, _DEVICE, rounds)
-        report, speed_up = self.last_run.report(), seconds["dense"] / seconds["default"]
-        figures = {"speed_up": speed_up, "prefill_density": report.prefill_density, "sparse_calls": report.sparse_calls}
-        _show(tokens=self.tokens, new_tokens=new_tokens, **seconds, **figures)
+        ways = _DENSE, {"prefill_density": density}
+        times = [[self.answer(options, self.prompt, new_tokens) for options in ways] for _ in range(1 + rounds)][1:]
+        (dense_first, dense), (first, ours) = torch.tensor(times).quantile(0.5, dim=0).tolist()
+        report = self.last_run.report()
+        figures = {"prefill_density": report.prefill_density, "sparse_calls": report.sparse_calls}
+        firsts = {"dense_first": dense_first, "first": first, "first_speed_up": dense_first / first}
+        wholes = {"dense": dense, "ours": ours, "speed_up": dense / ours}
+        _show(tokens=self.tokens, new_tokens=new_tokens, **firsts, **wholes, **figures)
 
     def questions(self) -> None:
         """Answers of 32 tokens on one index. Each length of question is new, and ours meets it first."""
@@ -74,11 +85,8 @@ class Requests:
             cache = openattn.index(self.model, self.prompt)
         for length in (7, *range(31, 51)):
             questions = torch.randint(2, 1000, (2, 1, length), device=_DEVICE)
-            works = (
-                partial(self.answer, options, torch.cat([self.prompt, question], dim=1), 32, cache)
-                for options, question in zip(({}, _DENSE), questions, strict=True)
-            )
-            times.append([timed(work, _DEVICE)[1] for work in works])
+            prompts = (torch.cat([self.prompt, question], dim=1) for question in questions)
+            times.append([self.answer(*x, 32, cache)[1] for x in zip(({}, _DENSE), prompts, strict=True)])
         (ours, dense), ratios = map(median, zip(*times[1:], strict=True)), sorted(y / x for x, y in times[1:])
         _show(tokens=self.tokens, question=ours, dense=dense, speed_ups=[round(ratio, 2) for ratio in ratios])
 
@@ -101,7 +109,7 @@ def main(
 ) -> None:
     print(describe(_DEVICE))
     requests = Requests(Recording.load(recording), tokens)
-    for new_tokens in answer or (1, 256):
+    for new_tokens in answer or (256,):
         requests.whole(density, new_tokens, rounds)
     if questions:
         requests.questions()

@@ -8,6 +8,7 @@ from openattn_plugin.kernels.constants import MILLION
 _EAGER_STEP = 8 * 2**30  # The host's launches.
 _REPLAYED_STEP = 100 * 2**20  # The kernels' latency.
 _BUILD = 32 * 2**30  # One sequence's index.
+_ANSWER = 7 * 2**30  # The further launches of a sparse answer's first steps, which no graph replays.
 _TOKEN_COST = 5  # A token that is searched for and gathered takes as long as so many that are streamed.
 
 
@@ -25,6 +26,8 @@ def reason_to_stay_dense(step: StepMetadata, batch: DecodeBatch, is_replayed: bo
         steps = min(seq_len - request.input_len, request.max_len - seq_len - len(step.sparse_layers) + 1)
         if saved * steps < num_slots * _BUILD:
             return "too few tokens would repay an index, and no budget was given"
+    elif request and is_replayed and saved * (request.max_len - request.input_len) < _ANSWER:
+        return "too few tokens would repay sparse steps' launches, and no budget was given"
     return None
 
 

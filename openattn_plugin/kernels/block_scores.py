@@ -70,6 +70,6 @@ def score_blocks_triton(q: Tensor, k: Tensor, positions: Tensor, scale: float) -
     queries, keys = (tiles.token_descriptor(tiles.aligned(x[None]), BLOCK_SIZE) for x in (q, k))
     _block_scores_kernel[kv_group, num_tiles, len(k)](
         queries, keys, positions, masses, scores, scale * math.log2(math.e), num_rows, blocks,
-        KV_GROUP=kv_group, SAMPLES=samples, num_warps=4 if tiles.is_hopper(q.device) else 8, num_stages=2,
+        KV_GROUP=kv_group, SAMPLES=samples, num_warps=8, num_stages=2,
     )  # fmt: skip
     return scores

@@ -23,8 +23,9 @@ LEAST_SPREAD = 0.1  # In nats. Added to every cluster's spread, for the keys tha
 OPENING_SHARE = 1 / 3  # With room for E exact tokens, one may be worth reading if it has this much of 1/E of a weight.
 CUTOFF_SHARE = 1 / 2  # The lightest of the E that are read has about this much of 1/E of the clusters' weight.
 # For a standard normal variable that is cut off above x, these (slope, middle) fit the variance by a sigmoid, and how
-# far the mean drops by a softplus.
-VARIANCE_FIT, DROP_FIT = (1.15, 0.43), (1.6, 0.45)
+# far the mean drops by a softplus. The share below x is about a sigmoid of x times the last number.
+VARIANCE_FIT, DROP_FIT, SHARE_FIT = (1.15, 0.43), (1.6, 0.45), 1.7
+LEAST_DISTANCE = -0.5  # In spreads. With the cutoff far below a cluster, any unread tokens are above the cutoff too.
 MOST_BOOST = 1.5  # In nats. A proxy's logit is never further above its cluster's mean, as a spread may be overstated.
 DIRECTIONS = 4  # The queries' second moment is approximated by its diagonal and so many eigenvectors.
 SAMPLE_TOKENS = 16_384  # The clusters are fitted to at most so many keys, which is over 70 for each.

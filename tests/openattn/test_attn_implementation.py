@@ -21,8 +21,8 @@ def _sparse_pays_anywhere():
 
 @pytest.mark.parametrize("route", ["from_pretrained", "set_attn_implementation", "copy"])
 def test_it_decodes_as_apply_does_until_another_is_set(route, tmp_path):
-    stock, prompts = llama(), tokens(2000, 2)
-    mask = {"attention_mask": (torch.arange(2000) >= torch.tensor([[0], [300]])).long()}
+    stock, prompts = llama(), tokens(2800, 2)
+    mask = {"attention_mask": (torch.arange(2800) >= torch.tensor([[0], [300]])).long()}
     dense = generate(stock, prompts, 3, **mask)
     stock.save_pretrained(tmp_path)
     if route == "set_attn_implementation":
@@ -37,7 +37,7 @@ def test_it_decodes_as_apply_does_until_another_is_set(route, tmp_path):
     torch.testing.assert_close(generate(model, prompts, 3, **mask), expected)
     assert not torch.allclose(expected, dense, atol=1e-3)
     assert isinstance(cache_of(model, model(prompts[:, :9])), openattn.OpenAttentionCache)
-    assert openattn.index(model, prompts[0]).get_seq_length() == 2000
+    assert openattn.index(model, prompts[0]).get_seq_length() == 2800
     model.set_attn_implementation("sdpa")
     torch.testing.assert_close(generate(model, prompts, 3, **mask), dense, rtol=0, atol=1e-4)
 

@@ -172,7 +172,7 @@ def test_intervals_and_kept_answers():
     low, high = mean_interval([torch.randn(16_000).tolist()])
     assert high - low == pytest.approx(2 * 1.96 / math.sqrt(16_000), rel=0.15)
     assert mean_interval([[0.0, 1.0] * 8]) == pytest.approx([0.25, 0.75], abs=0.07)
-    reads = {"sparse_calls": 0, "rows_read": 1, "bytes_read_in_16_bits": 1, "backend": "none"}
+    reads = {"sparse_calls": 0, "rows_read": 1, "bytes_read_in_16_bits": 1, "backend": "none", "prefill_density": 1}
     found, dense = ([reads | {"score": score} for score in own] for own in ([1, 0, 1, 0.4], [1, 1, 0, 0.4]))
     summary = summarise_answers(found, dense)
     assert (summary["kept"], summary["right_when_dense"], summary["accuracy"]) == (2, 3, 0.6)

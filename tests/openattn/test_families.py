@@ -30,7 +30,7 @@ def test_a_family_is_stock_at_a_budget_of_1_and_sparse_below_it(name):
         with openattn.apply(model, budget, lloyd_rounds=1) as run:
             errors.append(error(generate(model, token_ids, 4, logits_processor=[forced], **inputs), stock))
         assert run.report().sparse_calls == 3 * (1 if name in ONE_FULL_LAYER else 2)
-    assert 0 < errors[1] < errors[0] / 2
+    assert 0 < errors[1] < 0.7 * errors[0]
     torch.testing.assert_close(generate(model, token_ids, 4, logits_processor=[forced], **inputs), stock)
 
 

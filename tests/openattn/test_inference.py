@@ -114,7 +114,8 @@ class Synchronisations(TorchDispatchMode):
 
 @pytest.mark.parametrize("backend", ["torch", "triton"] if ON_GPU else ["torch"])
 @pytest.mark.parametrize("preset", ["default", "paper"])
-def test_a_decode_step_of_generate_never_waits_for_the_device(backend, preset):
+def test_a_decode_step_of_generate_never_waits_for_the_device(backend, preset, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)  # On a CPU waiting is free, and the search makes use of that.
     model, prompts = llama(head_dim=64, layers=1).to(DEVICE, torch.half), tokens(400, 2).to(DEVICE)
     mask, synchronisations, watching = (
         (torch.arange(400) >= torch.tensor([[0], [9]])).to(DEVICE),

@@ -204,16 +204,29 @@ def test_with_no_budget_an_index_is_built_once_dense_steps_have_lost_its_cost(mo
     model, prompt = small(layers=1), tokens(7000)
     assert answer(model, prompt, 3, None)[1].dense_reasons["sparse would be slower here, and no budget was given"] == 2
     monkeypatch.setattr(break_even, "_REPLAYED_STEP", 0)
-    monkeypatch.setattr(break_even, "_BUILD", 1.5 * 7000 * 256 / 2)  # A tenth of the rows saves half of the time.
+    monkeypatch.setattr(break_even, "_ANSWER", 0)
+    monkeypatch.setattr(break_even, "_TOKEN_COST", 0)
+    monkeypatch.setattr(break_even, "_BUILD", 1.5 * 7000 * 256)
     assert answer(model, prompt, 3, None)[1].sparse_calls == 0
     _, report = answer(model, prompt, 4, None)
     assert (report.sparse_calls, report.dense_calls) == (2, 2)
 
 
+def test_with_no_budget_a_short_answer_on_an_index_stays_dense(monkeypatch):
+    for name, cost in (("_REPLAYED_STEP", 0), ("_TOKEN_COST", 0), ("_ANSWER", 2.5 * 400 * 256)):
+        monkeypatch.setattr(break_even, name, cost)
+    monkeypatch.setitem(layout._AUTOMATIC, "two_level", (40, 0.01))
+    model, prompt = small(layers=1), tokens(405)
+    with openattn.apply(model, lloyd_rounds=0):
+        cache = openattn.index(model, prompt[:, :400])
+    assert [answer(model, prompt, length, None, cache=cache)[1].sparse_calls for length in (2, 3)] == [0, 2]
+
+
 def test_with_no_budget_no_token_waits_for_more_than_one_layers_index(monkeypatch):
     monkeypatch.setattr(break_even, "_REPLAYED_STEP", 0)
+    monkeypatch.setattr(break_even, "_ANSWER", 0)
     monkeypatch.setattr(break_even, "_BUILD", 0)
-    monkeypatch.setattr(layout, "_SAFE_TOKENS", 40)
+    monkeypatch.setitem(layout._AUTOMATIC, "two_level", (40, 0.01))
     model, prompt, cache, built = small(layers=3), tokens(400), openattn.OpenAttentionCache(), []
     count = lambda ids, scores: built.append(sum(bool(layer.clusters.index) for layer in cache.kv.layers)) or False  # noqa: E731
 
@@ -266,3 +279,15 @@ def test_another_thread_can_sample_during_a_capture(monkeypatch):
     monkeypatch.setattr(compiled, "_compiled_layer_step", lambda: sampling_step)
     assert answer(small(), tokens(40), 4, 1.0)[1].replayed_steps == 2
     assert len(set(draws)) == 4
+
+
+@pytest.mark.parametrize("apply", [{}, {"compile": False}, {"backend": "torch"}])
+def test_the_reports_error_is_that_of_the_attention(apply, monkeypatch):
+    for module, name in (("replay", "REPLAYED_PERIOD"), ("eager", "EAGER_PERIOD")):
+        monkeypatch.setattr(f"openattn_plugin.attention.{module}.{name}", 1)
+    model, prompt, outputs = small(layers=1), tokens(300), []
+    _, report = answer(model, prompt, 4, 0.1, apply)
+    model.model.layers[0].self_attn.o_proj.register_forward_pre_hook(lambda _, inputs: outputs.append(inputs[0]))
+    assert [answer(model, prompt, 4, budget, apply)[1].error > 0 for budget in (0.1, 1.0)] == [True, False]
+    errors = [error(found, dense) for found, dense in zip(outputs[1:4], outputs[5:], strict=True)]
+    assert report.error == pytest.approx(sum(errors) / 3, rel=0.05)

@@ -41,7 +41,7 @@ class Ragged:
         first, lens = self.alone[0], tuple(decoder.length for decoder in self.alone)
         layouts = tuple(decoder.batch(decoder.length).layouts[0] for decoder in self.alone)
         seq_lens = self.valid_mask.new_tensor(lens, dtype=torch.int32)
-        self.batch = DecodeBatch(seq_lens, self.valid_mask, lens, lens, layouts, first.settings, first.backend)
+        self.batch = DecodeBatch(seq_lens, self.valid_mask, lens, lens, layouts, first.settings, first.backend, 0.0)
         index = self.clusters.prepare(self.kv, self.batch, self.queries, first.rotation)
         q, chosen = torch.cat([self.alone[slot].query for slot in slots]), seq_lens.new_tensor(slots)
         chosen = None if slots == list(range(len(lens))) else chosen

@@ -76,7 +76,7 @@ def test_sequences_with_their_own_splits_many_clusters_and_more_scores_than_a_sp
     options = {"opening_sigmas": 1e9, "most_opened": 1, "recent_rows": 70, "lloyd_rounds": 1}
     decoder = decoder_on_triton(17_001, 17_000, 0.05, batch=2, valid_mask=valid_mask, **options)
     check_step(decoder)
-    assert decoder.index.layouts[:, 2].tolist() == [4, 1]
+    assert decoder.index.layouts[:, 2].tolist() == [8, 2]
 
 
 def test_the_adaptive_budget_skips_light_tokens_but_none_of_a_sequence_that_is_read_whole():

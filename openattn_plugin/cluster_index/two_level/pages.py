@@ -11,7 +11,7 @@ from openattn_plugin.cluster_index.layout import Layout
 from openattn_plugin.kernels.constants import FILL_BITS, MILLION, PAGE_SIZE
 
 _MAX_SPLITS = 32
-_SPLIT_LEN = 4096
+_SPLIT_LEN = 2048
 _SPLIT_ALLOWANCE = 40  # With fewer tokens to choose, a split's best would stray too far from the head's.
 
 

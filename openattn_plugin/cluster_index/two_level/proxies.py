@@ -10,7 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from openattn_plugin.cluster_index.kmeans import sample_of
-from openattn_plugin.kernels.constants import DROP_FIT, LEAST_SPREAD, MOST_BOOST, VARIANCE_FIT
+from openattn_plugin.kernels.constants import (
+    DROP_FIT,
+    LEAST_DISTANCE,
+    LEAST_SPREAD,
+    MOST_BOOST,
+    SHARE_FIT,
+    VARIANCE_FIT,
+)
 from openattn_plugin.kernels.kv_view import KVView
 from sparseattn_core.precision import at_least_float32
 
@@ -31,14 +38,14 @@ def fit_covariance(kv: KVView, slot: int, positions: Tensor, labels: Tensor, sum
 def model_unread(mean_logits: Tensor, spreads: Tensor, counts: Tensor, cutoffs: Tensor) -> tuple[Tensor, Tensor]:
     """Each cluster's proxy logit, and its lean: the multiple of covariance @ query that its values move by.
 
+    Only its unread tokens move, so the lean is multiplied by their expected share.
     Logits and spreads are (batch, KV heads, group, clusters), and so are both results.
     """
-    distances, variances, counts = (
-        (cutoffs - mean_logits) / (spreads + LEAST_SPREAD),
-        spreads.square(),
-        counts[:, :, None],
-    )
+    distances = (cutoffs - mean_logits) / (spreads + LEAST_SPREAD)
+    unread, distances = torch.sigmoid(SHARE_FIT * distances), distances.clamp(min=LEAST_DISTANCE)
+    variances, counts = spreads.square(), counts[:, :, None]
     tilts = variances * torch.sigmoid(VARIANCE_FIT[0] * (distances - spreads / 2 - VARIANCE_FIT[1]))
     drops = spreads * F.softplus(DROP_FIT[1] - distances, beta=DROP_FIT[0])
     mean_variance = (counts * variances).sum(-1, keepdim=True) / counts.sum(-1, keepdim=True).clamp(min=1)
-    return mean_logits + (tilts / 2 - drops).clamp(max=MOST_BOOST), tilts / (mean_variance + LEAST_SPREAD**2)
+    leans = tilts * unread / (mean_variance + LEAST_SPREAD**2)
+    return mean_logits + (tilts / 2 - drops).clamp(max=MOST_BOOST), leans

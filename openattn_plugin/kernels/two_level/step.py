@@ -22,7 +22,8 @@ from openattn_plugin.kernels.two_level.summaries import COVARIANCE_ROWS, summari
 _SUMMARIES = {"num_warps": 4, "maxnreg": 96}
 _SCAN, _SCANS_ON_A_MULTIPROCESSOR = {"PAGES": 2, "STAGES": 3, "num_warps": 2}, 8
 _FEW_HEADS = 16  # Up to here latency is the limit, and beyond it throughput.
-_READ = {"SPAN": 1024, "LONG_SPAN": 4096, "TILE": 32, "num_warps": 4}
+_READ = {"SPAN": 1024, "LONG_SPAN": 4096, "num_warps": 4}
+_FEW, _MANY = (8, 64), (16, 32)  # The clusters that a program ranks, and the tokens that one reads at a time.
 
 
 class Choice(NamedTuple):
@@ -77,7 +78,7 @@ def step_triton(
     )  # fmt: skip
 
     page_lists, are_few = scratch(num_pages, torch.int32), all_heads <= _FEW_HEADS
-    ranked = 8 if are_few else 16
+    ranked, tile = _FEW if are_few else _MANY
     open_kernel[triton.cdiv(num_clusters, ranked) + proxies * cluster_tiles, all_heads](
         slots, index.layouts, index.counts, index.used_clusters, index.first_pages, index.summaries,
         logits, directions, partials, terms, page_lists, counters,
@@ -99,7 +100,7 @@ def step_triton(
     read_kernel[max_splits, all_heads](
         q, kv_arg, slots, index.layouts, index.positions, logits, page_lists, counters, scores, chosen, num_chosen,
         partials, scale, least_score(least_weight), num_clusters, num_pages, num_partials, max_chosen,
-        **shape, LANES=lanes, HEAD_DIM=head_dim, PROXIES=proxies, **pdl, **_READ,
+        **shape, LANES=lanes, HEAD_DIM=head_dim, PROXIES=proxies, TILE=min(tile, 8192 // head_dim), **pdl, **_READ,
     )  # fmt: skip
 
     result = torch.empty_like(q)

@@ -42,7 +42,8 @@ def test_a_proxy_has_the_weight_and_the_lean_of_normal_logits_below_the_cutoff(s
     unread, one = logits[logits < distance * spread], torch.ones(1, 1, 1, 1)
     proxy, lean = model_unread(0 * one, spread * one, one[0], distance * spread * one)
     assert proxy.item() == pytest.approx(unread.exp().mean().log().item(), abs=0.2)
-    assert lean.item() * spread == pytest.approx((unread.softmax(0) @ unread - unread.mean()).item() / spread, abs=0.15)
+    expected = (unread.softmax(0) @ unread - unread.mean()) / spread * len(unread) / len(logits)
+    assert lean.item() * spread == pytest.approx(expected.item(), abs=0.15)
 
 
 def test_values_that_follow_their_keys_are_estimated_far_better_with_the_covariance():
@@ -65,7 +66,7 @@ def test_under_the_adaptive_budget_a_head_reads_the_tokens_that_have_a_thousandt
         assert set(read.tolist()) == {0, *positions.tolist(), *range(5993, 6001)}
 
 
-@pytest.mark.parametrize(("prompt", "splits"), [(700, 1), (17_000, 4)])
+@pytest.mark.parametrize(("prompt", "splits"), [(700, 1), (9000, 4)])
 def test_with_every_cluster_open_each_split_reads_its_best_rows_by_their_codes(prompt, splits):
     shape = {"batch": 1, "kv_heads": 1, "group": 1}
     decoder = Decoder.random(prompt + 1, prompt, 0.1, **shape, preset="default", opening_sigmas=1e9, most_opened=1)
