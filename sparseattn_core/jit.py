@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 _MAX_REMEMBERED = 256
+_REHEARSED: set[Hashable] = set()
 IS_REHEARSAL = ContextVar("is_rehearsal", default=False)
 
 
@@ -53,13 +54,17 @@ def with_fast_launch(kernel: Any) -> Any:
     return kernel
 
 
-def rehearse(work: Callable[[], object]) -> None:
+def rehearse(work: Callable[[], object], kind: Hashable = None) -> None:
     """Compile the kernels that `work` launches side by side, where its first run would compile one after another.
 
-    No `with_fast_launch` kernel runs, so `work` must neither index with their results nor keep them.
+    No `with_fast_launch` kernel runs, so `work` must neither index with their results nor keep them. Each `kind` of
+    work is rehearsed once.
     """
+    if kind is not None and kind in _REHEARSED:
+        return
     import triton
 
+    _REHEARSED.add(kind)
     token = IS_REHEARSAL.set(True)
     try:  # Whatever fails here fails again in the real run, which knows what to do about it.
         with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool, ignore_errors=True), suppress(Exception):

@@ -8,6 +8,17 @@ from sparseattn_core.block_sparse.causal import BLOCK_SIZE
 from sparseattn_core.errors import MismatchError
 
 
+def keepable_len(cache: KVCache, length: int) -> int:
+    """Of the first `length` tokens, those that no later one has influenced.
+
+    In a sparse prefill, a row's later queries help to choose the blocks that its earlier ones see.
+    """
+    if length >= cache.state.sparse_len:
+        return length
+    counts = cache.state.history.valid_mask[:, :length].cumsum(-1)
+    return int((counts <= (counts[:, -1:] - BLOCK_SIZE).clamp(min=0)).sum(-1).min())
+
+
 def rewind_to(cache: KVCache, token_ids: Tensor, mask: Tensor, copies: int) -> None:
     """Keep what `token_ids` begins with, short of its last token, in `copies` slots for each of its sequences."""
     cache.undo_mask_edits()
@@ -26,10 +37,7 @@ def rewind_to(cache: KVCache, token_ids: Tensor, mask: Tensor, copies: int) -> N
             raise MismatchError("The index holds several documents. Give a batch with a question on each of them.")
     if len(shared) == shared.shape[1]:  # Equal prompts would all have chosen the first slot.
         slots = torch.arange(len(shared), device=shared.device).where(shared.diagonal() >= length, slots)
-    if length < cache.state.sparse_len:  # A sparse prefill's later queries chose blocks for their whole row.
-        counts = cache.state.history.valid_mask[slots, :length].cumsum(-1)
-        length = int((counts <= counts[:, -1:] - BLOCK_SIZE).sum(-1).min())
-    cache.truncate(min(length, token_ids.shape[1] - 1))
+    cache.truncate(keepable_len(cache, min(length, token_ids.shape[1] - 1)))
     cache.start_prompt(cache.state)
     cache.select(slots.repeat_interleave(copies).tolist())
 

@@ -13,6 +13,7 @@ from openattn_plugin.prefill.selection import keep_blocks, score_blocks
 from sparseattn_core.backends import Backend
 from sparseattn_core.block_sparse.blocks import count_blocks
 from sparseattn_core.block_sparse.causal import BLOCK_SIZE, attend_causally
+from sparseattn_core.jit import rehearse
 
 _MOST_PAIRS = 2**24  # Of blocks at a time, each of which takes about 100 bytes.
 
@@ -52,7 +53,7 @@ def attend_by_sequence(
                 out, valid = q.new_zeros(q.shape[2], *out.shape[1:]), out
                 out[queries] = valid
             outputs.append(out)
-    return torch.stack(outputs) if len(outputs) > 1 else outputs[0][None]
+    return torch.stack(outputs) if len(outputs) > 1 else outputs[0][None].contiguous()
 
 
 def attend_densely(q: Tensor, k: Tensor, v: Tensor, dense_from: int, *, scale: float) -> Tensor:
@@ -76,9 +77,17 @@ def attend_sparsely(
     count: Callable[[Tensor], None],
 ) -> Tensor:
     """`count` is given each mask."""
+
+    def attend(queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        mask = keep_blocks(score_blocks(queries, keys, scale, backend), dense_from, density)
+        return attend_causally(queries, keys, values, mask, scale, backend), mask
+
     kv_group, outputs = len(q) // len(k), []
+    if backend == "triton" and q.is_cuda:
+        rehearse(lambda: attend(q[:kv_group], k[:1], v[:1]), ("prefill", q.device, q.dtype, q.shape[2], kv_group))
     step = max(_MOST_PAIRS // (kv_group * count_blocks(k.shape[1], BLOCK_SIZE) ** 2), 1)
-    for queries, keys, values in zip(q.split(step * kv_group), k.split(step), v.split(step), strict=True):
-        count(mask := keep_blocks(score_blocks(queries, keys, scale, backend), dense_from, density))
-        outputs.append(attend_causally(queries, keys, values, mask, scale, backend))
+    for heads in zip(q.split(step * kv_group), k.split(step), v.split(step), strict=True):
+        out, mask = attend(*heads)
+        outputs.append(out)
+        count(mask)
     return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import cast
 
 import torch
@@ -27,7 +27,6 @@ from sparseattn_core.schema import require_share
 DEFAULT_DENSITY, BLOCK_SIZE, FEWEST_BLOCKS = 0.15, 128, 4
 # From this process's block scores (heads, rows, blocks) to those of all the heads, and the place of its own among them.
 GatherHeads = Callable[[Tensor], tuple[Tensor, slice]]
-_REHEARSED: set[Hashable] = set()  # The kinds of call whose kernels have been compiled.
 
 
 def sparse_attention(
@@ -150,9 +149,8 @@ def attend_selected(
     options = density, pattern, exact_tokens, backend, scale
     kind = q.device, q.dtype, q.shape[3], pattern.block_size, pattern.rounds_keys, pattern.rounds_values
     with torch.cuda.device_of(q), torch.autocast(q.device.type, enabled=False):
-        if backend == "triton" and q.is_cuda and kind not in _REHEARSED:
-            _REHEARSED.add(kind)
-            rehearse(lambda: _attend_sample(q[0], k[0], v[0], masks[0], *options, None, overwrites))
+        if backend == "triton" and q.is_cuda:
+            rehearse(lambda: _attend_sample(q[0], k[0], v[0], masks[0], *options, None, overwrites), kind)
         outputs = [
             _attend_sample(q[n], k[n], v[n], mask, *options, gather_heads, overwrites) for n, mask in enumerate(masks)
         ]

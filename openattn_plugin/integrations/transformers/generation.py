@@ -26,7 +26,7 @@ from openattn_plugin.integrations.transformers.media import (
 from openattn_plugin.integrations.transformers.replay_support import unsupported_call_reason, unsupported_device_reason
 from openattn_plugin.integrations.transformers.runner import ModelRunner
 from openattn_plugin.kv_cache.cache import KVCache
-from openattn_plugin.kv_cache.rewinding import rewind_by_length, rewind_to
+from openattn_plugin.kv_cache.rewinding import keepable_len, rewind_by_length, rewind_to
 from sparseattn_core.errors import InputError
 
 _OUR_KINDS = None, "hybrid"  # Gemma's checkpoints name the second, which transformers takes for its default.
@@ -113,7 +113,7 @@ def _must_start_again(
     copies = max(option("num_beams") or 1, option("num_return_sequences") or 1)
     goes_on = copies == 1 and len(shared) == shared.shape[1] and bool((shared.diagonal() == history.length).all())
     can_keep = not cache.recurrent or (goes_on and cache.recurrent_len == history.length)
-    kept_len = int(shared.amax(1).min()) if can_keep else 0
+    kept_len = keepable_len(cache.kv, int(shared.amax(1).min())) if can_keep else 0
     return must_read_anew(cache, adapter, token_ids, kept_len, keywords) or not kept_len
 
 
