@@ -38,6 +38,11 @@ def test_calibrate_index_and_generate(chat_model, tmp_path, capsys):
             assert ("8 sparse and 2 dense calls" in messages) == (budget < 1)
         answers.append(answer)
     assert answers[0] == answers[1]
+    question = ["--prompt", "When?", "--budget", "adaptive", "--prefill", "sparse", "--max-new-tokens", 2]
+    assert run_command(main, "generate", *model, "--document", tmp_path / "clean.txt", *question) == 0
+    messages = capsys.readouterr().err
+    assert "2 sparse prefill calls" in messages
+    assert "2 dense: the context is too short for the budget" in messages
 
 
 def test_an_interrupted_calibration_leaves_the_old_file_and_resumes_to_the_same_geometry(chat_model, tmp_path):

@@ -73,6 +73,10 @@ def check_tensor_parallelism(folder):
             torch.testing.assert_close(generate(shared, prompt), generate(alone, prompt), rtol=0, atol=1e-3)
             cache, whole = (openattn.index(model, prompt[0, :280]) for model in (shared, alone))
         assert (run.report().sparse_calls, cache.layers[0].keys.shape[1]) == (10, 1)
+    long_prompt, sparse = tokens(900), {"prefill": "sparse", "prefill_density": 0.5}
+    with openattn.apply(alone, 1.0, **sparse), openattn.apply(shared, 1.0, **sparse) as run:
+        torch.testing.assert_close(generate(shared, long_prompt, 1), generate(alone, long_prompt, 1), rtol=0, atol=1e-3)
+    assert run.report().prefill_density < 0.9
     file = f"{folder}/index{dist.get_rank()}"
     with pytest.raises(ValueError, match="tensor parallelism"):
         cache.save(file)
