@@ -73,10 +73,11 @@ class Planner:
         cache.commit(state := self._with_geometry(cache, cache.state))
         batch = self._batch(state, state.history.length, state.history.num_valid, self._choose_backend(cache.layers)[0])
         is_quick = batch.backend == "triton" and self.settings.search == "two_level"
+        to_build = cache.layers_that_see(cache.length) if is_quick else ()
         if self.budget != 1 and any(layout != READ_ALL for layout in batch.layouts):
             for n, (layer, queries) in enumerate(zip(cache.layers, state.queries, strict=True)):
                 # Kernels build the rest of the index in a moment, which spares the first question that wait.
-                kv, build = layer.storage.view, layer.clusters.prepare if is_quick else layer.clusters.refit
+                kv, build = layer.storage.view, layer.clusters.prepare if n in to_build else layer.clusters.refit
                 build(kv, batch.to(kv.keys.device), queries, rotation_of(n))
         cache.mark_document(cache.length)
 

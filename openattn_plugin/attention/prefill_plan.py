@@ -23,6 +23,7 @@ class Prompt(NamedTuple):
     num_wanted: int  # 0 if only the keys and values are, as for an index.
     to_come: int  # The prompt's tokens that later steps will bring. It is negative if a draft follows the prompt.
     like: Tensor  # It has the layers' device and dtype, and the widest head's size as its last axis.
+    may_unhide: bool  # In a user's own loop, a later mask may show the tokens that this one hides.
 
 
 class PrefillPlan(NamedTuple):
@@ -68,5 +69,7 @@ class PrefillOptions:
             return None
         if prompt.to_come <= 0 < prompt.num_wanted and not history.valid_mask[:, -prompt.num_wanted :].all():
             return None  # Only the model's own attention has outputs for padding.
+        if prompt.may_unhide and (history.valid_mask[:, :-1] & ~history.valid_mask[:, 1:]).any():
+            return None
         spans = find_spans(history.valid_mask, num_new, dense_tokens)
         return PrefillPlan(spans, is_sparse, self.density, backend)

@@ -51,6 +51,7 @@ class IndexHeader(Header):
     rope: Rope | None = None
     windows: list[PositiveInt | None] | None = None
     weights_digest: str | None = None
+    sparse_tokens: NonNegativeInt = 0
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -58,7 +59,8 @@ class IndexHeader(Header):
             raise ValueError("its header disagrees on the number of sequences")
         if (self.settings is None) != (self.layouts is None):
             raise ValueError("its header has only one of the settings and the layouts")
-        counts = [self.document_tokens, *(self.prompt_rows or []), *(n for x in self.layouts or [] for n in x[1:])]
+        counts = [self.document_tokens, self.sparse_tokens, *(self.prompt_rows or [])]
+        counts += [n for layout in self.layouts or [] for n in layout[1:]]
         if not all(0 <= count <= self.tokens for count in counts):
             raise ValueError("its header counts more tokens than it has, or fewer than none")
         for layout in self.layouts or []:
@@ -103,6 +105,7 @@ def save_index(path: str | Path, cache: KVCache, overwrite: bool) -> None:
         rope=origin.rope,
         windows=list(origin.windows),
         weights_digest=origin.weights_digest,
+        sparse_tokens=min(state.sparse_len, history.length),
     )
     tensors, (_, num_heads, kv_shape) = {"token_ids": history.token_ids, "is_real": history.valid_mask}, header.sizes()
     for n, layer in enumerate(cache.layers):
@@ -185,7 +188,8 @@ def load_index(source: str | Path, model: Destination) -> tuple[KVCache, IndexHe
         model.origin.fingerprint, header.model, model.origin.windows, header.rope, header.weights_digest, None, rounding
     )
     prompt_lens = None if header.prompt_rows is None else tuple(header.prompt_rows)
-    return KVCache(CacheState(history, origin, queries, prompt_lens=prompt_lens), list(layers)), header
+    state = CacheState(history, origin, queries, prompt_lens=prompt_lens, sparse_len=header.sparse_tokens)
+    return KVCache(state, list(layers)), header
 
 
 def read_header(source: str | Path) -> IndexHeader:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
+from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from openattn_plugin.prefill.selection import keep_blocks, score_blocks
 from sparseattn_core.backends import Backend
@@ -50,18 +51,21 @@ def attend_by_sequence(
             if own.shape[1]:
                 out = attend(own, k[n][:, keys].to(q.dtype), v[n][:, keys].to(q.dtype), span.dense_from)
             if len(out) < q.shape[2]:
-                out, valid = q.new_zeros(q.shape[2], *out.shape[1:]), out
+                out, valid = out.new_zeros(q.shape[2], *out.shape[1:]), out
                 out[queries] = valid
-            outputs.append(out)
+            outputs.append(out.to(q.dtype))
     return torch.stack(outputs) if len(outputs) > 1 else outputs[0][None].contiguous()
 
 
 def attend_densely(q: Tensor, k: Tensor, v: Tensor, dense_from: int, *, scale: float) -> Tensor:
     """With no mask tensor, which PyTorch's fastest kernels don't take, and for which cuDNN plans at each length."""
-    if q.is_cuda and q.element_size() > 2:  # Its only kernel for float32 can't share keys.
-        k, v = (x.repeat_interleave(len(q) // len(x), dim=0) for x in (k, v))
-    mask = causal_lower_right(q.shape[1], k.shape[1])
-    out = F.scaled_dot_product_attention(q[None], k[None], v[None], mask, scale=scale, enable_gqa=len(k) < len(q))
+    q, k, v = q[None], k[None], v[None]
+    if q.is_cuda and not can_use_flash_attention(SDPAParams(q, k, v, None, 0.0, False, True)):
+        # The next best kernel can't share keys, and the one after it would hold every logit.
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    mask = CausalBias.__new__(CausalBias)  # Its constructor would also allocate a tensor of queries × keys.
+    CausalBias.__init__(mask, CausalVariant.LOWER_RIGHT, q.shape[2], k.shape[2])
+    out = F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=k.shape[1] < q.shape[1])
     return out[0].transpose(0, 1)
 
 

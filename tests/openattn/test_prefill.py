@@ -109,6 +109,33 @@ def test_each_sequence_of_a_padded_batch_is_as_if_alone(apply, monkeypatch):
         assert error(found, answer(model, prompt[prompt != 0][None], apply)[0][0]) < 1e-5
 
 
+def test_dense_attention_by_sequence_makes_no_mask(monkeypatch):
+    masks = []
+    monkeypatch.setattr(F, "scaled_dot_product_attention", lambda q, k, v, mask, **_: masks.append(mask) or q)
+    attention.attend_densely(*operands(300, 500, torch.half), 0, scale=1)
+    assert (masks[0].seq_len_q, masks[0].seq_len_kv, masks[0].numel()) == (300, 500, 0)
+
+
+def test_a_gap_in_the_mask_is_as_in_stock_under_autocast_and_when_a_later_step_shows_it(monkeypatch):
+    monkeypatch.setattr(prefill_plan, "_LEAST_BY_SEQUENCE", 0)
+    model, prompts = llama(initializer_range=0.1), tokens(200, batch=2)
+    mask = torch.ones_like(prompts)
+    mask[1, 50:120] = 0
+
+    @torch.no_grad()
+    def outputs(cache):
+        with torch.autocast("cpu", torch.bfloat16):
+            rounded = generate(model, prompts, 1, attention_mask=mask)
+        output = model(prompts, attention_mask=mask, logits_to_keep=1, **with_cache(model, cache))
+        return rounded, model(prompts[:, :1], **with_cache(model, cache_of(model, output))).logits
+
+    stock = outputs(None)
+    with openattn.apply(model, 1.0):
+        found = outputs(openattn.OpenAttentionCache())
+    assert error(found[0], stock[0]) < 0.02
+    assert error(found[1], stock[1]) < 1e-5
+
+
 def test_chunks_of_whole_blocks_change_nothing_and_others_lose_no_token():
     model, prompt = llama().double(), tokens(1100)
     whole, report = answer(model, prompt)
@@ -119,13 +146,15 @@ def test_chunks_of_whole_blocks_change_nothing_and_others_lose_no_token():
     assert error(ragged, generate(model, prompt, 3)) < 1e-5
 
 
-def test_a_second_turn_is_sparse_too_and_a_rewind_keeps_nothing_of_the_tokens_that_it_drops():
+def test_a_second_turn_is_sparse_too_and_a_rewind_keeps_nothing_of_the_tokens_that_it_drops(tmp_path):
     model, first = llama().double(), tokens(1200)
     second = torch.cat([first[:, :700], tokens(500)], dim=1)
     answers = []
     for earlier in (first, torch.cat([first[:, :700], tokens(500)], dim=1)):
         earlier[0, 700] = 1
         answer(model, earlier, cache=(cache := openattn.OpenAttentionCache()))
+        cache.save(tmp_path / "chat", overwrite=True)
+        assert openattn.OpenAttentionCache.load(tmp_path / "chat", model).kv.state.sparse_len == 1200 - 128
         answers.append(answer(model, second, cache=cache))
     assert torch.equal(answers[0][0], answers[1][0])
     assert answers[0][1].sparse_prefill_calls == 2

@@ -143,7 +143,8 @@ class ModelRunner:
             return None
         to_come = answer.request.input_len - cache.kv.length - num_new if answer and answer.request.input_len else 0
         head_dim = max(layer.head_dim for layer in self.adapter.behaviour.layers)
-        return Prompt(num_wanted, to_come, self.adapter.like_embeddings().new_empty(0, head_dim))
+        like = self.adapter.like_embeddings().new_empty(0, head_dim)
+        return Prompt(num_wanted, to_come, like, may_unhide=answer is None and num_wanted > 0)
 
     def _eager_keywords(self, step: StepMetadata, keywords: dict[str, Any]) -> dict[str, Any]:
         if step.dense_reason is None and not self._needs_mask:
