@@ -56,7 +56,7 @@ class Stats(CallStats):
     def finish_check(self, check: Check | None, out: Tensor) -> None:
         """`out` is (batch, tokens, heads, head dim), in the model's order."""
         if check is not None:
-            self.count_error(out[:, check.queries], check.dense)
+            self.count_error(out.detach()[:, check.queries], check.dense)
 
     def report(self) -> Report:
         counts = self.counts()
